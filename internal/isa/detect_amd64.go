@@ -1,0 +1,17 @@
+//go:build !purego
+
+package isa
+
+import "golang.org/x/sys/cpu"
+
+func supported() []Level {
+	x86 := &cpu.X86
+	// x/sys/cpu has no flag for F16C, which every chip with FMA and AVX2 has.
+	if !x86.HasAVX2 || !x86.HasFMA || !x86.HasBMI2 {
+		return []Level{Generic}
+	}
+	if !x86.HasAVX512F || !x86.HasAVX512BW || !x86.HasAVX512DQ || !x86.HasAVX512VL {
+		return []Level{Generic, AVX2}
+	}
+	return []Level{Generic, AVX2, AVX512}
+}
