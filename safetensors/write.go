@@ -1,0 +1,104 @@
+package safetensors
+
+import (
+	"bufio"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+// Writer fills in a planned file. It holds none of the data, and WriteAt is safe
+// for concurrent use.
+type Writer struct {
+	dst     io.WriterAt
+	header  *Header
+	written []atomic.Int64 // bytes of each tensor
+}
+
+// NewWriter writes a header from NewHeader to the start of dst, which should be
+// empty, and returns a Writer for the data.
+func NewWriter(dst io.WriterAt, header *Header) (*Writer, error) {
+	if dst == nil || header == nil || !header.planned {
+		return nil, failure("", errors.New("NewWriter needs a destination and a header made by NewHeader"))
+	}
+	if _, err := dst.WriteAt(header.encode(), 0); err != nil {
+		return nil, failure("", err)
+	}
+	return &Writer{dst: dst, header: header, written: make([]atomic.Int64, len(header.tensors))}, nil
+}
+
+// WriteAt stores data offset bytes into the named tensor. Each byte of each
+// tensor must be written once. It does not allocate.
+func (w *Writer) WriteAt(name string, data []byte, offset int64) error {
+	i, err := w.header.findRange(name, offset, len(data))
+	if err != nil {
+		return failure("", err)
+	}
+	if _, err := w.dst.WriteAt(data, w.header.tensors[i].Offset+offset); err != nil {
+		return failure("", fmt.Errorf("tensor %s: %w", quote(name), err))
+	}
+	w.written[i].Add(int64(len(data)))
+	return nil
+}
+
+// Finish returns an error unless each tensor was given as many bytes as it holds.
+// It does not close the destination.
+func (w *Writer) Finish() error {
+	for i, t := range w.header.tensors {
+		if written := w.written[i].Load(); written != t.Size {
+			return failure("", fmt.Errorf("tensor %s was given %d bytes, need %d", quote(t.Name), written, t.Size))
+		}
+	}
+	return nil
+}
+
+// Write writes a whole file to dst, from front to back, laid out as by NewHeader.
+func Write(dst io.Writer, tensors map[string]*tensor.Dense, metadata map[string]string) error {
+	if dst == nil {
+		return failure("", errors.New("got a nil destination"))
+	}
+	infos := make([]Info, 0, len(tensors))
+	for name, dense := range tensors {
+		if dense == nil {
+			return failure("", fmt.Errorf("tensor %s is nil", quote(name)))
+		}
+		infos = append(infos, Info{Name: name, DType: dense.DType(), Shape: dense.Shape()})
+	}
+	header, err := NewHeader(infos, metadata)
+	if err != nil {
+		return err
+	}
+	// A bufio.Writer keeps its first error for Flush.
+	buffered := bufio.NewWriter(dst)
+	_, _ = buffered.Write(header.encode())
+	for _, t := range header.tensors {
+		_, _ = buffered.Write(tensors[t.Name].Bytes())
+	}
+	return failure("", buffered.Flush())
+}
+
+// Save is Write to a path. The file appears whole or not at all, and a failure
+// leaves an earlier file as it was. A symbolic link is replaced, not followed.
+func Save(path string, tensors map[string]*tensor.Dense, metadata map[string]string) error {
+	partial := filepath.Join(filepath.Dir(path), ".safetensors-"+rand.Text())
+	file, err := os.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	if err != nil {
+		return failure(path, err)
+	}
+	if err = Write(file, tensors, metadata); err == nil {
+		err = failure(path, file.Sync())
+	}
+	if err = errors.Join(err, failure(path, file.Close())); err == nil {
+		err = failure(path, os.Rename(partial, path))
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(partial))
+	}
+	return nil
+}
