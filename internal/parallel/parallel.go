@@ -1,11 +1,17 @@
 // Package parallel shares the tasks of one call among a pool of goroutines
 // without allocating.
+//
+// Waking a goroutine costs more than a small matrix product, so a helper that
+// has just worked polls for the next call, and sleeps only if none comes soon.
+// A caller never waits for a helper to arrive: it takes over the tasks of any
+// that is late, and works alone if others have claimed the whole pool.
 package parallel
 
 import (
 	"runtime"
-	"sync"
 	"sync/atomic"
+
+	"golang.org/x/sys/cpu"
 )
 
 // Job is work made of independent tasks.
@@ -17,6 +23,9 @@ type Job interface {
 
 // Threads turns a caller's setting into a count: 0 or less means every core.
 func Threads(requested int) int {
+	if requested == 1 { // GOMAXPROCS takes the scheduler's lock
+		return 1
+	}
 	cores := runtime.GOMAXPROCS(0)
 	if requested <= 0 {
 		return cores
@@ -24,62 +33,99 @@ func Threads(requested int) int {
 	return min(requested, cores)
 }
 
-type call struct {
-	job     Job
-	tasks   int64
-	next    atomic.Int64
-	workers atomic.Int64
-	done    sync.WaitGroup
-}
-
-var (
-	calls   = sync.Pool{New: func() any { return new(call) }}
-	offers  = make(chan *call)
-	started atomic.Int64
-)
-
 // Run does tasks 0 to tasks-1 on at most threads goroutines, the caller's
-// included, and returns when all are done.
+// included, and returns when all are done. If a task panics or faults, the
+// tasks not yet begun are dropped and the panic continues in the caller.
 func Run(job Job, tasks, threads int) {
-	helpers := min(threads, tasks) - 1
-	if helpers <= 0 {
+	first, count := claim(min(threads, tasks) - 1)
+	if count == 0 {
 		for task := range tasks {
 			job.Do(0, task)
 		}
 		return
 	}
-	for n := started.Load(); n < int64(helpers); n = started.Load() {
-		if started.CompareAndSwap(n, n+1) {
-			go serve()
+	c := &first.hosted
+	c.job, c.helpers = job, first
+	c.deal(tasks, count+1)
+	for h := first; h != nil; h = h.next {
+		h.offer(c)
+	}
+	defer c.finish()
+	c.work(&c.own, 0)
+}
+
+// call is one Run. It lives in its first helper, so it needs no allocation.
+type call struct {
+	job     Job
+	helpers *helper // linked through next
+	own     share
+}
+
+// share is the run of tasks that one worker starts on. Repeated calls deal the
+// same shares, so each core finds its part of the data in its own cache.
+type share struct {
+	_         cpu.CacheLinePad
+	next, end atomic.Int64
+	_         cpu.CacheLinePad
+}
+
+func (c *call) deal(tasks, workers int) {
+	start := func(worker int) int64 { return int64(tasks/workers*worker + min(worker, tasks%workers)) }
+	c.own.next.Store(0)
+	c.own.end.Store(start(1))
+	for h := c.helpers; h != nil; h = h.next {
+		h.share.next.Store(start(h.worker))
+		h.share.end.Store(start(h.worker + 1))
+	}
+}
+
+// work does a worker's own share, then what is left of the others.
+func (c *call) work(own *share, worker int) {
+	own.drain(c.job, worker)
+	for h := c.helpers; h != nil; h = h.next {
+		h.share.drain(c.job, worker)
+	}
+	c.own.drain(c.job, worker)
+}
+
+func (s *share) drain(job Job, worker int) {
+	for end := s.end.Load(); s.next.Load() < end; {
+		if task := s.next.Add(1) - 1; task < end {
+			job.Do(worker, int(task))
 		}
 	}
-	c := calls.Get().(*call)
-	c.job, c.tasks = job, int64(tasks)
-	c.next.Store(0)
-	c.workers.Store(0)
-	for range helpers {
-		c.done.Add(1)
-		select {
-		case offers <- c:
-		default:
-			c.done.Done()
+}
+
+// cancel drops the tasks that nobody has begun.
+func (c *call) cancel() {
+	c.own.cancel()
+	for h := c.helpers; h != nil; h = h.next {
+		h.share.cancel()
+	}
+}
+
+func (s *share) cancel() {
+	if end := s.end.Load(); s.next.Load() < end {
+		s.next.Store(end)
+	}
+}
+
+// finish waits for the helpers that came and returns all to the pool.
+func (c *call) finish() {
+	c.cancel() // tasks remain only if the caller is panicking
+	var failure any
+	for h := c.helpers; h != nil; h = h.next {
+		if h.recall(); h.failure != nil {
+			failure, h.failure = h.failure, nil
 		}
 	}
-	c.work(0)
-	c.done.Wait()
+	first := c.helpers
 	c.job = nil
-	calls.Put(c)
-}
-
-func serve() {
-	for c := range offers {
-		c.work(int(c.workers.Add(1)))
-		c.done.Done()
+	for h := first.next; h != nil; {
+		h = h.release()
 	}
-}
-
-func (c *call) work(worker int) {
-	for task := c.next.Add(1) - 1; task < c.tasks; task = c.next.Add(1) - 1 {
-		c.job.Do(worker, int(task))
+	first.release() // last, since it holds c
+	if failure != nil {
+		panic(failure)
 	}
 }
