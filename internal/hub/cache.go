@@ -1,0 +1,154 @@
+package hub
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/lowbit-go/lowbit/internal/filelock"
+)
+
+// repoCache is one repository's part of the cache.
+type repoCache struct{ folder, locks string }
+
+func newRepoCache(root, repo string) repoCache {
+	name := "models--" + strings.ReplaceAll(repo, "/", "--")
+	return repoCache{folder: filepath.Join(root, name), locks: filepath.Join(root, ".locks", name)}
+}
+
+func (r repoCache) snapshot(commit string) string {
+	return filepath.Join(r.folder, "snapshots", commit)
+}
+
+func (r repoCache) blob(etag string) string    { return filepath.Join(r.folder, "blobs", etag) }
+func (r repoCache) ref(revision string) string { return filepath.Join(r.folder, "refs", revision) }
+
+// commit returns what a revision last resolved to, or "".
+func (r repoCache) commit(revision string) string {
+	if !sha1Pattern.MatchString(revision) {
+		text, _ := os.ReadFile(r.ref(revision)) // unreadable is the same as absent
+		revision = strings.TrimSpace(string(text))
+	}
+	return sha1Pattern.FindString(revision)
+}
+
+func (r repoCache) setRef(revision, commit string) error {
+	if r.commit(revision) == commit {
+		return nil
+	}
+	return replace(r.ref(revision), func(fresh string) error { return os.WriteFile(fresh, []byte(commit), 0o666) })
+}
+
+// complete returns a revision's snapshot if all its weights are there.
+func (r repoCache) complete(revision string) (string, error) {
+	commit := r.commit(revision)
+	folder := r.snapshot(commit)
+	entries, err := os.ReadDir(folder)
+	if commit == "" || err != nil {
+		return "", fmt.Errorf("revision %s is not in the cache at %s", revision, r.folder)
+	}
+	names := make([]string, len(entries))
+	for i, entry := range entries {
+		names[i] = entry.Name()
+	}
+	weights, err := weightFiles(names)
+	if err == nil {
+		weights, err = withShards(folder, weights)
+	}
+	if err != nil {
+		return "", fmt.Errorf("the cached copy at %s cannot be used: %w", folder, err)
+	}
+	for _, name := range weights {
+		if _, err := os.Stat(filepath.Join(folder, name)); err != nil {
+			return "", fmt.Errorf("the cached copy at %s lacks %s", folder, name)
+		}
+	}
+	return folder, nil
+}
+
+// hasFile follows links.
+func hasFile(path string, size int64) bool {
+	stat, err := os.Stat(path)
+	return err == nil && stat.Mode().IsRegular() && stat.Size() == size
+}
+
+// replace makes a file under another name and renames it, which is atomic and
+// never writes through a link.
+func replace(path string, create func(fresh string) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
+	}
+	fresh := filepath.Join(filepath.Dir(path), "."+rand.Text()+".incomplete")
+	err := create(fresh)
+	if err == nil {
+		err = os.Rename(fresh, path)
+	}
+	if err != nil {
+		_ = os.Remove(fresh) // it may never have been made
+	}
+	return err
+}
+
+// link makes a snapshot's file point at its blob. Where there are no symbolic
+// links, the blob moves into the snapshot.
+func link(blob, pointer string) error {
+	target, err := filepath.Rel(filepath.Dir(pointer), blob)
+	if err != nil {
+		return err
+	}
+	if replace(pointer, func(fresh string) error { return os.Symlink(target, fresh) }) == nil {
+		return nil
+	}
+	return os.Rename(blob, pointer)
+}
+
+// lock takes the lock that huggingface_hub holds while it downloads a blob.
+// Closing the file releases it. On a file system without locks it goes ahead:
+// the checksum catches a clash.
+func (r repoCache) lock(ctx context.Context, etag string, waiting func()) (*os.File, error) {
+	if err := os.MkdirAll(r.locks, 0o777); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(r.locks, etag+".lock")
+	for first := true; ; first = false {
+		file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666)
+		if err != nil {
+			return nil, err
+		}
+		// Some holders delete the file as they let go.
+		if !errors.Is(filelock.Try(file), filelock.ErrHeld) && isAt(file, path) {
+			return file, nil
+		}
+		if first {
+			waiting()
+		}
+		if err := errors.Join(file.Close(), sleep(ctx, 100*time.Millisecond)); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func isAt(file *os.File, path string) bool {
+	opened, err := file.Stat()
+	named, namedErr := os.Stat(path)
+	return err == nil && namedErr == nil && os.SameFile(opened, named)
+}
+
+// openPartial opens a download's file for resuming, but never through a link.
+func openPartial(path string) (*os.File, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return nil, err
+	}
+	if stat, err := os.Lstat(path); err == nil && stat.Mode()&fs.ModeType != 0 {
+		if err := os.Remove(path); err != nil {
+			return nil, err
+		}
+	}
+	return os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666)
+}

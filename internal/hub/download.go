@@ -1,0 +1,162 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const parallelFiles = 8
+
+// download fills one snapshot.
+type download struct {
+	*Client
+	repo, commit string
+	store        repoCache
+
+	mutex       sync.Mutex
+	done, total int64
+}
+
+// run fetches the weights last, so that a snapshot which has them is whole.
+func (d *download) run(ctx context.Context, listing map[string]entry) error {
+	names := slices.Sorted(maps.Keys(listing))
+	weights, err := weightFiles(names)
+	if err != nil {
+		return err
+	}
+	indexes := slices.DeleteFunc(slices.Clone(weights), func(name string) bool { return !strings.HasSuffix(name, indexSuffix) })
+	if err := d.files(ctx, listing, append(sideFiles(names), indexes...)); err != nil {
+		return err
+	}
+	if weights, err = withShards(d.store.snapshot(d.commit), weights); err != nil {
+		return err
+	}
+	return d.files(ctx, listing, weights)
+}
+
+func (d *download) pointer(name string) string {
+	return filepath.Join(d.store.snapshot(d.commit), name)
+}
+
+func (d *download) files(ctx context.Context, listing map[string]entry, names []string) error {
+	var missing []entry
+	for _, name := range names {
+		file, listed := listing[name]
+		if !listed {
+			return fmt.Errorf("its index names %s, which is not in the repository", name)
+		}
+		if !hasFile(d.pointer(name), file.Size) {
+			missing = append(missing, file)
+			d.total += file.Size
+		}
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelFiles)
+	for _, file := range missing {
+		group.Go(func() error { return d.file(ctx, file) })
+	}
+	return group.Wait()
+}
+
+func (d *download) advance(bytes int64) {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	if d.done += bytes; d.Progress != nil {
+		d.Progress(d.done, max(d.total, d.done))
+	}
+}
+
+func (d *download) file(ctx context.Context, file entry) error {
+	t := &transfer{download: d, name: file.Path, source: d.address(d.repo, "resolve", d.commit, file.Path)}
+	err := t.retry(ctx, maxAttempts, func() error {
+		return t.named(t.request(ctx, http.MethodHead, t.source, 0, func(reply *http.Response) error { return t.describe(reply, file) }))
+	})
+	if err != nil {
+		return err
+	}
+	lock, err := d.store.lock(ctx, t.etag, func() { d.warn("waiting for another download of %s", file.Path) })
+	if err != nil {
+		return t.named(err)
+	}
+	defer func() { _ = lock.Close() }()
+	blob, pointer := d.store.blob(t.etag), d.pointer(file.Path)
+	switch {
+	case hasFile(pointer, t.size):
+		t.report(t.size)
+		return nil
+	case hasFile(blob, t.size):
+		t.report(t.size)
+	default:
+		if err := t.save(ctx, blob); err != nil {
+			return err
+		}
+	}
+	return t.named(link(blob, pointer))
+}
+
+// describe settles a file's name in the cache, its size and its checksum, from
+// the reply to a HEAD and from the listing.
+func (t *transfer) describe(reply *http.Response, file entry) error {
+	header := reply.Header
+	if commit := header.Get("X-Repo-Commit"); commit != "" && commit != t.commit {
+		return fmt.Errorf("the server offers it at commit %.100q, need %s", commit, t.commit)
+	}
+	etag := strings.Trim(strings.TrimPrefix(cmp.Or(header.Get("X-Linked-Etag"), header.Get("ETag")), "W/"), `"`)
+	listed := file.OID
+	if file.LFS != nil {
+		listed = file.LFS.OID
+	}
+	if t.etag = cmp.Or(etag, listed); !etagPattern.MatchString(t.etag) {
+		return fmt.Errorf("the server gave the etag %.100q, which cannot name a file of the cache", t.etag)
+	}
+	t.checksum = cmp.Or(sha256Pattern.FindString(listed), sha256Pattern.FindString(etag),
+		sha1Pattern.FindString(etag), sha1Pattern.FindString(listed))
+
+	t.size = file.Size
+	if linked, err := strconv.ParseInt(header.Get("X-Linked-Size"), 10, 64); err == nil {
+		t.size = linked
+	} else if reply.StatusCode == http.StatusOK && reply.ContentLength > 0 {
+		t.size = reply.ContentLength
+	}
+	if t.size < 0 || file.Size != 0 && t.size != file.Size {
+		return fmt.Errorf("the server lists it with %d bytes, but offers %d", file.Size, t.size)
+	}
+	return nil
+}
+
+// save downloads to a partial file, which becomes the blob once it is verified.
+func (t *transfer) save(ctx context.Context, blob string) error {
+	partial := blob + ".incomplete"
+	file, err := openPartial(partial)
+	if err != nil {
+		return t.named(err)
+	}
+	err = t.fill(ctx, file)
+	if errors.Is(err, errWrongBytes) {
+		// What an earlier run left may be to blame, so there is a second chance.
+		t.warn("%v; starting again", err)
+		err = t.fill(ctx, file)
+	}
+	if err == nil {
+		err = file.Sync()
+	}
+	if err := errors.Join(err, file.Close()); err != nil {
+		if hasFile(partial, 0) {
+			_ = os.Remove(partial) // only tidying
+		}
+		return err
+	}
+	return os.Rename(partial, blob)
+}

@@ -1,0 +1,185 @@
+package hub
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	maxAttempts  = 5
+	maxRedirects = 10
+	maxPause     = 5 * time.Minute // the window of the Hub's rate limits
+)
+
+// transient is a failure that another attempt may not meet.
+type transient struct {
+	error
+	wait     time.Duration // what the server asked for
+	advanced bool          // the attempt got further than any before it
+}
+
+func (t *transient) Unwrap() error { return t.error }
+
+func isTransient(err error) bool {
+	_, ok := errors.AsType[*transient](err)
+	return ok
+}
+
+// retry calls try until it succeeds, fails for good, or has got nowhere in
+// attempts calls in a row.
+func (c *Client) retry(ctx context.Context, attempts int, try func() error) error {
+	for failures := 1; ; failures++ {
+		err := try()
+		if err != nil && ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		cause, ok := errors.AsType[*transient](err)
+		if !ok {
+			return err
+		}
+		if cause.advanced {
+			failures = 1
+		}
+		if failures >= attempts {
+			return err
+		}
+		pause := min(max(c.pause<<(failures-1), cause.wait), maxPause)
+		c.warn("%v; trying again in %v", err, pause)
+		if err := sleep(ctx, pause); err != nil {
+			return err
+		}
+	}
+}
+
+func sleep(ctx context.Context, pause time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(pause):
+		return nil
+	}
+}
+
+// address joins slash-separated parts to the endpoint.
+func (c *Client) address(parts ...string) string {
+	segments := strings.Split(strings.Join(parts, "/"), "/")
+	for i, segment := range segments {
+		segments[i] = url.PathEscape(segment)
+	}
+	return c.endpoint.String() + "/" + strings.Join(segments, "/")
+}
+
+func (c *Client) onHub(address *url.URL) bool {
+	return address.Scheme == c.endpoint.Scheme && strings.EqualFold(address.Host, c.endpoint.Host)
+}
+
+// hubTransport adds the token hop by hop. A header set on the request would
+// follow redirects to other ports and to subdomains.
+type hubTransport struct{ *Client }
+
+func (t hubTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	if t.token != "" && t.onHub(request.URL) {
+		request = request.Clone(request.Context())
+		request.Header.Set("Authorization", "Bearer "+t.token)
+	}
+	return http.DefaultTransport.RoundTrip(request)
+}
+
+// A HEAD stops where it would leave the Hub: that reply describes the file.
+func (c *Client) checkRedirect(next *http.Request, earlier []*http.Request) error {
+	if next.Method == http.MethodHead && !c.onHub(next.URL) {
+		return http.ErrUseLastResponse
+	}
+	if len(earlier) >= maxRedirects {
+		return errors.New("too many redirects")
+	}
+	return nil
+}
+
+// request makes one attempt, from byte offset on, and hands a successful reply
+// to consume. It gives up whenever the server is silent for too long.
+func (c *Client) request(ctx context.Context, method, address string, offset int64, consume func(*http.Response) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	watchdog := time.AfterFunc(c.patience, func() { cancel(fmt.Errorf("the server sent nothing for %v", c.patience)) })
+	defer watchdog.Stop()
+
+	request, err := http.NewRequestWithContext(ctx, method, address, nil)
+	if err != nil {
+		return err
+	}
+	request.Header.Set("User-Agent", "lowbit")
+	request.Header.Set("Accept-Encoding", "identity")
+	if offset > 0 {
+		request.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
+	}
+	client := http.Client{Transport: hubTransport{c}, CheckRedirect: c.checkRedirect}
+	reply, err := client.Do(request)
+	if err != nil {
+		return networkError(ctx, err)
+	}
+	body := reply.Body
+	defer func() { _ = body.Close() }()
+	if err := c.statusError(reply); err != nil {
+		return err
+	}
+	reply.Body = io.NopCloser(readerFunc(func(buffer []byte) (int, error) {
+		watchdog.Reset(c.patience)
+		n, err := body.Read(buffer)
+		watchdog.Stop() // a slow disk is not the server's fault
+		if err != nil && !errors.Is(err, io.EOF) {
+			err = networkError(ctx, fmt.Errorf("the connection broke: %w", err))
+		}
+		return n, err
+	}))
+	return consume(reply)
+}
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(buffer []byte) (int, error) { return f(buffer) }
+
+func networkError(ctx context.Context, err error) error {
+	if wrapper, ok := errors.AsType[*url.Error](err); ok {
+		err = wrapper.Err // the address may hold a signature
+	}
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		return err
+	}
+	return &transient{error: cmp.Or(context.Cause(ctx), err)}
+}
+
+var errBadRange = errors.New("the server refused or mistook the range")
+
+func (c *Client) statusError(reply *http.Response) error {
+	status, code := reply.StatusCode, reply.Header.Get("X-Error-Code")
+	answer := fmt.Errorf("%s answered %s", reply.Request.URL.Host, reply.Status)
+	switch {
+	case status < http.StatusBadRequest:
+		return nil
+	case status == http.StatusRequestedRangeNotSatisfiable:
+		return &transient{error: errBadRange}
+	case status == http.StatusRequestTimeout, status == http.StatusTooManyRequests, status >= http.StatusInternalServerError,
+		status == http.StatusForbidden && !c.onHub(reply.Request.URL): // a signed address has expired
+		seconds, _ := strconv.ParseUint(reply.Header.Get("Retry-After"), 10, 32)
+		return &transient{error: answer, wait: time.Duration(seconds) * time.Second}
+	case code == "RevisionNotFound":
+		return errors.New("there is no such revision")
+	case code == "EntryNotFound":
+		return errors.New("there is no such file in the repository")
+	case code == "GatedRepo":
+		return errors.New("the repository is gated: accept its terms on the Hub, and set HF_TOKEN to a token of that account")
+	case code == "RepoNotFound", status == http.StatusUnauthorized:
+		return errors.New("there is no such repository, or it is private and HF_TOKEN does not open it")
+	}
+	return answer
+}
