@@ -46,6 +46,7 @@ var presets = []Spec{
 	{Name: "aiter_fp4", Elem: fp4, Block: group32, ScaleFormat: e8m0, Rule: Exponent, Threshold: 1.5, SkipNaN: true},
 
 	{Name: "deepep", Elem: fp8, Block: group128, ScaleFormat: f32, Rule: InverseATimesM, Store: StoreAOverM, Epsilon: 1e-4},
+	{Name: "deepep_cuda", Elem: fp8, Block: group128, ScaleFormat: f32, Rule: InverseATimesM, Store: StoreATimesInverseM, Epsilon: 1e-4},
 	{Name: "deepep_kernel", Elem: fp8, Block: group128, ScaleFormat: f32, Rule: MOverA, Store: StoreATimesInverseM, Epsilon: 1e-4, SkipNaN: true},
 	{Name: "deepep_round", Elem: fp8, Block: group128, ScaleFormat: f32, Rule: RoundUp, Epsilon: 1e-4, SkipNaN: true},
 
@@ -108,12 +109,21 @@ func Names() []string {
 	return names
 }
 
-// Preset returns the recipe of that name.
-func Preset(name string) (Spec, error) {
+// Lookup returns the preset of that name, and whether there is one.
+func Lookup(name string) (Spec, bool) {
 	for i := range presets {
 		if presets[i].Name == name {
-			return presets[i], nil
+			return presets[i], true
 		}
 	}
-	return Spec{}, fmt.Errorf("unknown preset %q, need one of %s", name, strings.Join(Names(), ", "))
+	return Spec{}, false
+}
+
+// Preset is Lookup for a name that a user gave.
+func Preset(name string) (Spec, error) {
+	spec, found := Lookup(name)
+	if !found {
+		return spec, fmt.Errorf("unknown preset %q, need one of %s", name, strings.Join(Names(), ", "))
+	}
+	return spec, nil
 }

@@ -7,7 +7,11 @@
 // input's format.
 package recipe
 
-import "github.com/lowbit-go/lowbit/dtype"
+import (
+	"math"
+
+	"github.com/lowbit-go/lowbit/dtype"
+)
 
 // Spec is a complete recipe. Its JSON form is stored in users' files, so names
 // and meanings may be added to but never changed.
@@ -18,20 +22,23 @@ type Spec struct {
 	// ScaleFormat is zero when scales are stored in the input's format.
 	ScaleFormat dtype.Type `json:"scale_format,omitzero"`
 
-	Rule      Rule    `json:"rule"`
-	Store     Store   `json:"store,omitzero"`
-	Work      Work    `json:"work,omitzero"`
-	Guard     Guard   `json:"guard,omitzero"`
-	Divide    bool    `json:"divide,omitzero"`    // encode x/s, not x*m
-	SkipNaN   bool    `json:"skip_nan,omitzero"`  // a ignores NaN
-	Truncate  bool    `json:"truncate,omitzero"`  // integers round toward zero
-	PlusZero  bool    `json:"plus_zero,omitzero"` // adding +0 before encoding turns -0 into +0
-	Pow2      bool    `json:"pow2,omitzero"`      // m loses its mantissa
-	Epsilon   float32 `json:"epsilon,omitzero"`   // a is at least this
-	Cap       float32 `json:"cap,omitzero"`       // a is at most this, unless 0
-	QMax      float32 `json:"qmax,omitzero"`      // replaces M, unless 0
-	Threshold float32 `json:"threshold,omitzero"` // for Exponent; 0 is the point where Elem rounds up
-	Given     float32 `json:"given,omitzero"`     // for GivenM and GivenS
+	Rule     Rule  `json:"rule"`
+	Store    Store `json:"store,omitzero"`
+	Work     Work  `json:"work,omitzero"`
+	Guard    Guard `json:"guard,omitzero"`
+	Divide   bool  `json:"divide,omitzero"`    // encode x/s, not x*m
+	SkipNaN  bool  `json:"skip_nan,omitzero"`  // a ignores NaN
+	Truncate bool  `json:"truncate,omitzero"`  // integers round toward zero
+	PlusZero bool  `json:"plus_zero,omitzero"` // adding +0 before encoding turns -0 into +0
+	// TiesToZero lowers a power-of-two m by one F32 step, which sends ties toward
+	// zero. That is exact for 16-bit input.
+	TiesToZero bool    `json:"ties_to_zero,omitzero"`
+	Pow2       bool    `json:"pow2,omitzero"`      // m loses its mantissa
+	Epsilon    float32 `json:"epsilon,omitzero"`   // a is at least this
+	Cap        float32 `json:"cap,omitzero"`       // a is at most this, unless 0
+	QMax       float32 `json:"qmax,omitzero"`      // replaces M, unless 0
+	Threshold  float32 `json:"threshold,omitzero"` // for Exponent; 0 is the point where Elem rounds up
+	Given      float32 `json:"given,omitzero"`     // for GivenM and GivenS
 
 	SingleLevel bool `json:"single_level,omitzero"` // NVTorchao with a global scale of 1
 	// Statistic replaces what is measured over the whole tensor, if HasStatistic:
@@ -121,6 +128,22 @@ func (s *Spec) ScaleType(input dtype.Type) dtype.Type {
 		return input
 	}
 	return s.ScaleFormat
+}
+
+// ExponentCarry returns, for the Exponent rule, what to add to the bits of a so
+// that its exponent steps up where it should, and the least bits of a for which
+// the scale is NaN.
+func (s *Spec) ExponentCarry() (carry, firstNaN uint32) {
+	const two, infinity = 0x40000000, 0x7F800000
+	switch s.Threshold {
+	case 0:
+		carry = 1 << (22 - s.Elem.MantissaBits())
+	case 1: // the one strict comparison, whose carry into the top exponent stays finite
+		return 1<<23 - 1, infinity
+	default:
+		carry = two - math.Float32bits(s.Threshold)
+	}
+	return carry, infinity - carry
 }
 
 // Transposed returns the recipe of the column-wise copy.

@@ -1,0 +1,115 @@
+package engine
+
+import (
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+)
+
+func (j *job) quantize() error {
+	spec := &j.spec
+	j.rule = newRule(spec, j.x.DType)
+	if spec.TwoLevel() {
+		amax := spec.Statistic
+		if !spec.HasStatistic {
+			if amax, _ = j.tensorPeaks((*worker).peakTask); !(amax < infinity) {
+				return ErrNotFinite
+			}
+		}
+		j.rule.global = GlobalScale(spec, j.x.DType, amax)
+		j.planes.Global = j.rule.global
+	}
+	encoding := kernel.Encoding{
+		From: j.x.DType, To: spec.Elem, Stream: j.streams(j.planes.Codes),
+		Divide: j.rule.divides(), Round: spec.Work == recipe.WorkInput,
+		PlusZero: spec.PlusZero, ZeroPoint: spec.Rule == recipe.MinMax, Truncate: spec.Truncate,
+	}
+	j.encoding = encoding
+	for _, w := range j.workers {
+		w.encoder.Reset(encoding)
+	}
+
+	switch layout := spec.Layout(j.x.Rows, j.x.Cols); {
+	case len(j.x.Data) == 0:
+		j.quantizeEmpty(layout.GridRows * layout.GridCols)
+	case spec.PerTensor():
+		j.quantizeUniform()
+	default:
+		j.grid = newGrid(layout, j.x.size(), recipe.CodesPerByte(spec.Elem))
+		j.each(j.grid.tasks(), (*worker).quantizeTask)
+	}
+	if j.found().notFinite {
+		return ErrNotFinite
+	}
+	return nil
+}
+
+// quantizeEmpty gives blocks without elements the scale of a block of zeros.
+func (j *job) quantizeEmpty(blocks int) {
+	w := j.workers[0]
+	for first := 0; first < blocks; first += maxLanes {
+		count := min(maxLanes, blocks-first)
+		clear(w.peaks[:count])
+		clear(w.lows[:count])
+		if j.spec.PerTensor() && j.spec.HasStatistic {
+			w.peaks[0] = j.spec.Statistic
+		}
+		j.rule.derive(w, count)
+		w.storeScales(&j.planes, first, count)
+	}
+}
+
+func (w *worker) quantizeTask(j *job, task int) {
+	j.grid.patchesOf(task, func(p patch) { w.quantizePatch(j, &p) })
+}
+
+func (w *worker) quantizePatch(j *job, p *patch) {
+	bounds := w.measure(j, p)
+	j.rule.derive(w, p.blocks)
+	tame := w.tame(j, bounds, w.factors[:p.blocks])
+	switch {
+	case tame:
+	case j.spec.TwoLevel() && !bounds.Below(infinity):
+		w.notFinite = true
+		return
+	case j.spec.SkipNaN:
+		w.measureSkippingNaN(j, p)
+		j.rule.derive(w, p.blocks)
+	}
+	if j.spec.Search {
+		tame = w.searchScales(j, p, bounds, tame)
+	}
+	w.storeScales(&j.planes, p.first, p.blocks)
+
+	g := &j.grid
+	g.bands(p, func(row0, row1, lane int) {
+		w.run = kernel.Run{Factors: w.factors[lane : lane+p.perRow], Span: g.BlockCols, Ahead: p.denseAhead}
+		if j.encoding.ZeroPoint {
+			w.run.Zeros = w.zeros[lane : lane+p.perRow]
+		}
+		for row := row0; row < row1; row++ {
+			w.run.Dense, w.run.Codes = g.dense(j.x.Data, p, row), g.codes(j.planes.Codes, p, row)
+			w.encode(&w.encoder, tame)
+		}
+	})
+}
+
+// tame reports whether magnitudes up to bounds, once scaled, suit the vector kernels.
+func (w *worker) tame(j *job, bounds, factors kernel.Lanes) bool {
+	scaled := kernel.Lanes(w.spare[:len(bounds)])
+	if j.encoding.Divide {
+		scaled.Div(bounds, factors)
+	} else {
+		scaled.Mul(bounds, factors)
+	}
+	return scaled.Below(w.encoder.Limit())
+}
+
+// encode encodes w.run.
+func (w *worker) encode(encoder *kernel.Encoder, tame bool) {
+	if !tame {
+		encoder.EncodeAny(&w.run)
+		w.scalar = true
+	} else if !encoder.Encode(&w.run) {
+		w.scalar = true
+	}
+}

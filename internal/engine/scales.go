@@ -1,0 +1,62 @@
+package engine
+
+import (
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+// zeroPointOffset is what a stored zero point is above its value.
+const zeroPointOffset = 8
+
+var unit = []float32{1}
+
+// encodeLanes stores values, all within an 8-bit format's range, as its codes.
+func (w *worker) encodeLanes(codes []byte, values []float32, t dtype.Type) {
+	w.scaleEncoder.Reset(kernel.Encoding{From: dtype.F32, To: t})
+	w.run = kernel.Run{Dense: shapes.AsBytes(values), Codes: codes, Factors: unit, Span: len(values)}
+	w.scaleEncoder.Encode(&w.run)
+}
+
+func (w *worker) decodeLanes(values []float32, codes []byte, t dtype.Type) {
+	w.scaleDecoder.Reset(kernel.Decoding{From: t, To: dtype.F32})
+	w.run = kernel.Run{Dense: shapes.AsBytes(values), Codes: codes, Factors: unit, Span: len(values)}
+	w.scaleDecoder.Decode(&w.run)
+}
+
+// roundTo rounds values, all within an 8-bit format's range, to that format.
+// It leaves their codes in w.scaleCodes.
+func (w *worker) roundTo(values []float32, t dtype.Type) {
+	w.encodeLanes(w.scaleCodes[:], values, t)
+	w.decodeLanes(values, w.scaleCodes[:], t)
+}
+
+// storeScales writes w.stored and w.zeros to the planes, from block first on.
+func (w *worker) storeScales(p *Planes, first, blocks int) {
+	dst := p.Scales[first*(p.ScaleType.Bits()/8):]
+	if p.ScaleType == dtype.E4M3FN {
+		w.encodeLanes(dst, w.stored[:blocks], dtype.E4M3FN)
+	} else {
+		kernel.Narrow(dst, w.stored[:blocks], p.ScaleType)
+	}
+	if len(p.ZeroPoints) > 0 {
+		raised := kernel.Lanes(w.spare[:blocks])
+		raised.AddConst(w.zeros[:blocks], zeroPointOffset)
+		w.encodeLanes(p.ZeroPoints[first:], raised, dtype.Int8)
+	}
+}
+
+// loadScales fills dst with the stored scales from block first on.
+func (w *worker) loadScales(dst []float32, p *Planes, first int) {
+	src := p.Scales[first*(p.ScaleType.Bits()/8):]
+	if p.ScaleType == dtype.E4M3FN {
+		w.decodeLanes(dst, src, dtype.E4M3FN)
+	} else {
+		kernel.Widen(dst, src, p.ScaleType)
+	}
+}
+
+func (w *worker) loadZeroPoints(dst kernel.Lanes, p *Planes, first int) {
+	w.decodeLanes(dst, p.ZeroPoints[first:], dtype.Int8)
+	dst.AddConst(dst, -zeroPointOffset)
+}

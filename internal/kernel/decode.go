@@ -1,0 +1,161 @@
+package kernel
+
+import (
+	"math"
+
+	"github.com/lowbit-go/lowbit/dtype"
+)
+
+// Decoding says how codes become dense elements.
+type Decoding struct {
+	From, To  dtype.Type
+	Divide    bool // by the factor, instead of multiplying
+	ZeroPoint bool // subtract the block's zero point first; integers only
+	Stream    bool // write past the cache; Fence must follow
+}
+
+// Kinds of decode kernel.
+const (
+	decodeFloat8 = iota // FP8 and FP6; never divides and has no zero point
+	decodeInt8
+	decodeTable4 // any 4-bit format
+	decodeTable2
+	decodeKinds
+)
+
+// DecodeLimit is what the magnitude of every factor must stay below for Decode.
+const DecodeLimit = 0x1p100
+
+// decodeArgs holds each constant repeated to fill 32 bits.
+//
+// A float's fields, moved into those of an F16, read as its value over gain,
+// subnormals included. As a 16-bit integer the code is multiplied by raise,
+// shifted right by lower with its sign, and ANDed with fields.
+type decodeArgs struct {
+	runArgs
+	raise, fields uint32 // 16-bit
+	gain          float32
+	// A code is NaN if code&nanMask == nanCode. The kernel only reports those.
+	nanMask, nanCode uint32 // 8-bit
+	lower            [2]uint64
+	values           [16]float32 // of the 4-bit codes, or of the 2-bit ones four times
+	topBytes         [16]byte    // of those values as F16, whose low bytes are 0
+}
+
+// Decoder applies a Decoding. It must live on the heap to avoid allocation,
+// and is not safe for concurrent use.
+type Decoder struct {
+	decoding Decoding
+	kind     int // decodeKinds if no assembly fits
+	flags    uint32
+	values   *[256]float32
+	args     decodeArgs
+	stepper
+}
+
+var codeValues = func() (tables [dtype.Ternary + 1][256]float32) {
+	for t := dtype.E4M3FN; t <= dtype.Ternary; t++ {
+		for code := range tables[t] {
+			tables[t][code] = t.Decode(uint64(code))
+		}
+	}
+	return tables
+}()
+
+// Reset prepares the decoder. From is any format that an Encoder writes.
+func (d *Decoder) Reset(decoding Decoding) {
+	if decoding == d.decoding {
+		return
+	}
+	from := decoding.From
+	d.decoding, d.values = decoding, &codeValues[from]
+	d.size, d.packing = decoding.To.Bits()/8, packingOf(from)
+	d.flags = flag(decoding.Divide, flagDivide) | flag(decoding.ZeroPoint, flagZeroPoint)
+	switch {
+	case d.packing > 0:
+		d.kind = decodeTable4 + int(d.packing) - 1
+		for code, value := range d.values[:16] {
+			d.args.values[code], d.args.topBytes[code] = value, byte(dtype.NewFloat16(value)>>8)
+		}
+	case from == dtype.Int8:
+		d.kind = decodeInt8
+	case from == dtype.E5M2FNUZ || decoding.Divide: // F16 lacks its top exponent; gain cannot fold into a divisor
+		d.kind = decodeKinds
+	default:
+		d.kind = decodeFloat8
+		d.args.setFloat(from)
+	}
+}
+
+func (a *decodeArgs) setFloat(from dtype.Type) {
+	width, mantissa := from.Bits(), from.MantissaBits()
+	a.raise = splat16(1 << (16 - width))
+	a.lower[0] = uint64(5 - (width - 1 - mantissa))
+	a.fields = splat16(0x8000 | (1<<(width-1)-1)<<(10-mantissa))
+	a.gain = float32(math.Ldexp(1, 15-from.Bias()))
+	switch from {
+	case dtype.E4M3FN:
+		a.nanMask, a.nanCode = splat8(0x7F), splat8(0x7F)
+	case dtype.E4M3FNUZ:
+		a.nanMask, a.nanCode = splat8(0xFF), splat8(0x80)
+	default: // none, or F16's own
+		a.nanMask, a.nanCode = 0, splat8(1)
+	}
+}
+
+// Decode is DecodeAny for runs whose factors are all below DecodeLimit. It
+// reports whether assembly did all the work.
+func (d *Decoder) Decode(r *Run) bool {
+	s := active()
+	if d.kind == decodeKinds || s.decode[d.kind][denseIndex(d.decoding.To)][perBlock] == nil {
+		d.DecodeAny(r)
+		return false
+	}
+	kernels := &s.decode[d.kind][denseIndex(d.decoding.To)]
+	d.check(r, d.decoding.ZeroPoint)
+	n, sawNaN := d.elements(r), false
+	touch(r.Dense, r.Codes[:d.codeBytes(n)])
+	for start := 0; start < n && !sawNaN; {
+		p := d.next(r, start)
+		body := p.count & -s.group
+		if body > 0 {
+			d.aimAtBody(&d.args.runArgs, r, &p, body)
+			d.args.flags = d.flags | streamFlag(d.decoding.Stream, s, d.args.dense)
+			sawNaN = kernels[p.form](&d.args)
+		}
+		if tail := p.count - body; tail > 0 {
+			d.args.flags = d.flags
+			d.aimAtTail(&d.args.runArgs, &p, body, s.group)
+			clear(d.codes[:])
+			copy(d.codes[:d.codeBytes(tail)], r.Codes[(start+body)>>d.packing:])
+			sawNaN = kernels[p.form](&d.args) || sawNaN
+			copy(r.Dense[(start+body)*d.size:], d.dense[:tail*d.size])
+		}
+		start += p.count
+	}
+	if sawNaN {
+		d.DecodeAny(r)
+	}
+	return !sawNaN
+}
+
+// DecodeAny decodes with any factors, in plain Go.
+func (d *Decoder) DecodeAny(r *Run) {
+	c := &d.decoding
+	n, width, lastSlot := d.elements(r), 8>>d.packing, 1<<d.packing-1
+	for i, block := 0, 0; i < n; block++ {
+		factor := r.Factors[block]
+		for end := i + min(r.Span, n-i); i < end; i++ {
+			x := d.values[r.Codes[i>>d.packing]>>(i&lastSlot*width)]
+			if c.ZeroPoint {
+				x -= r.Zeros[block]
+			}
+			if c.Divide {
+				x /= factor
+			} else {
+				x *= factor
+			}
+			store(r.Dense, c.To, i, x)
+		}
+	}
+}

@@ -1,0 +1,195 @@
+package kernel
+
+import (
+	"math"
+	"math/bits"
+
+	"github.com/lowbit-go/lowbit/dtype"
+)
+
+// Encoding says how dense elements become codes. Every encoding saturates.
+type Encoding struct {
+	From, To  dtype.Type
+	Divide    bool // by the factor, instead of multiplying
+	Round     bool // round each intermediate value to From
+	PlusZero  bool // add +0, which turns -0 into +0
+	ZeroPoint bool // add the block's zero point; integers only
+	Truncate  bool // integers round toward zero
+	Stream    bool // write past the cache; Fence must follow
+}
+
+// Kinds of encode kernel: the class of the format and the bits a code takes up.
+const (
+	encodeFloat8 = iota
+	encodeFloat4
+	encodeInt8
+	encodeInt4
+	encodeInt2
+	encodeKinds
+)
+
+// encodeArgs holds each constant repeated to fill 32 bits.
+//
+// Floats are rounded by the adder. With e the power of two at or below |y|,
+// but at least leastNormal, the last mantissa bit of |y| + e*lift is worth one
+// step of the format. So that sum has the rounded significand in its low 16
+// bits and e's exponent in its high 16. Multiplying the halves by weights and
+// adding them, taking off bias and dividing by 2^16/shrink gives the code.
+type encodeArgs struct {
+	runArgs
+	leastNormal, lift float32
+	weights           uint32 // 16-bit: 2^(7-mantissa bits) low, 1 high
+	bias, shrink      uint32 // 16-bit
+	signBit           uint32 // 8-bit
+	signIfAbove       uint32 // 8-bit: 0x7F if zero has no sign, else 0x80; the code plus this reaches 0x80 where the sign stays
+	low, high, offset uint32 // 8-bit: the range of the value or float code, and what integers then add
+}
+
+// Encoder applies an Encoding. It must live on the heap to avoid allocation,
+// and is not safe for concurrent use.
+type Encoder struct {
+	encoding Encoding
+	kind     int
+	flags    uint32
+	args     encodeArgs
+	stepper
+}
+
+// Reset prepares the encoder. To is an FP8, FP6 or FP4 format, Int8, Int4 or Ternary.
+func (e *Encoder) Reset(encoding Encoding) {
+	if encoding == e.encoding {
+		return
+	}
+	to, integer := encoding.To, encoding.To.IsInteger()
+	e.encoding = encoding
+	e.size, e.packing = encoding.From.Bits()/8, packingOf(to)
+	e.flags = flag(encoding.Divide, flagDivide) | flag(encoding.Round && encoding.From != dtype.F32, flagRound)
+	if integer {
+		e.kind = encodeInt8 + int(e.packing)
+		e.flags |= flag(encoding.ZeroPoint, flagZeroPoint) | flag(encoding.Truncate, flagTruncate)
+		e.args.setInteger(to)
+		return
+	}
+	e.kind = encodeFloat8 + int(e.packing)
+	e.args.setFloat(to)
+	narrowSign := e.args.signBit != splat8(0x80) || e.args.signIfAbove != splat8(0x80)
+	e.flags |= flag(encoding.PlusZero, flagPlusZero) | flag(narrowSign, flagNarrowSign)
+}
+
+func packingOf(elem dtype.Type) uint { return uint(bits.TrailingZeros(uint(8 / elem.Bits()))) }
+
+func (a *encodeArgs) setInteger(to dtype.Type) {
+	lowest := to.Decode(to.Encode(-math.MaxFloat32, dtype.Saturate))
+	a.low, a.high = splat8(uint32(int32(lowest))), splat8(uint32(to.Max()))
+	a.offset = splat8(uint32(to.Encode(0, dtype.Saturate)))
+}
+
+func (a *encodeArgs) setFloat(to dtype.Type) {
+	mantissa, leastExponent := uint32(to.MantissaBits()), uint32(128-to.Bias())
+	a.leastNormal = math.Float32frombits(leastExponent << 23)
+	a.lift = float32(uint32(1) << (23 - mantissa))
+	a.weights = 1<<16 | 1<<(7-mantissa)
+	a.bias = splat16((leastExponent + 23 - mantissa) << 7)
+	a.shrink = splat16(1 << (16 - (7 - mantissa)))
+	a.high = splat8(uint32(to.Encode(to.Max(), dtype.Saturate)))
+	a.signBit = splat8(1 << (to.Bits() - 1))
+	a.signIfAbove = splat8(0x80)
+	if to.Encode(-math.SmallestNonzeroFloat32, dtype.Saturate) == 0 {
+		a.signIfAbove = splat8(0x7F)
+	}
+}
+
+// Limit is what every scaled magnitude must stay below for Encode.
+func (e *Encoder) Limit() float32 {
+	if e.encoding.Round && e.encoding.From == dtype.F16 {
+		return 65000 // short of where F16 rounds to infinity, with room for a zero point
+	}
+	return 1 << 30
+}
+
+// Encode is EncodeAny for runs whose scaled values are all below Limit, which
+// spares the assembly any test for NaN or infinity. It reports whether it ran assembly.
+func (e *Encoder) Encode(r *Run) bool {
+	s := active()
+	kernels := &s.encode[denseIndex(e.encoding.From)][e.kind]
+	if kernels[perBlock] == nil {
+		e.EncodeAny(r)
+		return false
+	}
+	e.check(r, e.encoding.ZeroPoint)
+	n := e.elements(r)
+	touch(r.Codes[:e.codeBytes(n)], r.Dense)
+	for start := 0; start < n; {
+		p := e.next(r, start)
+		body := p.count & -s.group
+		if body > 0 {
+			e.aimAtBody(&e.args.runArgs, r, &p, body)
+			e.args.flags = e.flags | streamFlag(e.encoding.Stream, s, e.args.codes)
+			kernels[p.form](&e.args)
+		}
+		if tail := p.count - body; tail > 0 {
+			e.args.flags = e.flags
+			e.aimAtTail(&e.args.runArgs, &p, body, s.group)
+			copy(e.dense[:tail*e.size], r.Dense[(start+body)*e.size:])
+			kernels[p.form](&e.args)
+			copy(r.Codes[(start+body)>>e.packing:], e.codes[:e.codeBytes(tail)])
+		}
+		start += p.count
+	}
+	e.fillSpare(r.Codes, n)
+	return true
+}
+
+// EncodeAny encodes any values, in plain Go.
+func (e *Encoder) EncodeAny(r *Run) {
+	c := &e.encoding
+	n, width, lastSlot := e.elements(r), 8>>e.packing, 1<<e.packing-1
+	mode := dtype.Saturate
+	if c.Truncate {
+		mode = dtype.Truncate
+	}
+	work := dtype.F32
+	if c.Round {
+		work = c.From
+	}
+	var packed byte
+	for i, block := 0, 0; i < n; block++ {
+		factor := r.Factors[block]
+		for end := i + min(r.Span, n-i); i < end; i++ {
+			y := Load(r.Dense, c.From, i)
+			if c.Divide {
+				y /= factor
+			} else {
+				y = float32(y * factor)
+			}
+			y = Round(y, work)
+			if c.ZeroPoint {
+				y = Round(y+r.Zeros[block], work)
+			}
+			if c.PlusZero && y == 0 {
+				y = 0
+			}
+			slot := i & lastSlot
+			if slot == 0 {
+				packed = 0
+			}
+			packed |= byte(c.To.Encode(y, mode)) << (slot * width)
+			r.Codes[i>>e.packing] = packed
+		}
+	}
+	e.fillSpare(r.Codes, n)
+}
+
+// fillSpare sets the slots of the last byte that n codes leave over.
+func (e *Encoder) fillSpare(codes []byte, n int) {
+	used := n & (1<<e.packing - 1) * (8 >> e.packing)
+	if used == 0 {
+		return
+	}
+	var spare byte
+	if e.encoding.To == dtype.Ternary {
+		spare = 0b10_10_10_10 // zeros
+	}
+	mask := byte(1)<<used - 1
+	codes[n>>e.packing] = codes[n>>e.packing]&mask | spare&^mask
+}

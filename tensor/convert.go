@@ -1,0 +1,81 @@
+package tensor
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+// Convert rounds src into dst, to nearest with ties to even. Each is F32, F16
+// or BF16, and they have the same shape. It does not allocate.
+func Convert(dst, src *Dense) error {
+	if err := sameShape(dst, src); err != nil {
+		return err
+	}
+	if err := engine.Convert(dst.matrix(), src.matrix()); err != nil {
+		return fmt.Errorf("tensor: cannot convert %v to %v: %w", src, dst, err)
+	}
+	return nil
+}
+
+// Float32s returns a copy of the values, whatever their format. Only formats
+// wider than 16 bits can round. The 6-bit formats give an error, since files do
+// not agree on how they are packed.
+func (d *Dense) Float32s() ([]float32, error) {
+	if d == nil {
+		return nil, errNil
+	}
+	width := d.dtype.Bits()
+	if width == 6 {
+		return nil, fmt.Errorf("tensor: cannot read %v: the order of packed 6-bit elements is not defined", d)
+	}
+	values := make([]float32, d.Len())
+	if kernel.IsDense(d.dtype) {
+		kernel.Widen(values, d.data, d.dtype)
+		return values, nil
+	}
+	for i := range values {
+		values[i] = d.dtype.Decode(d.code(i))
+	}
+	return values, nil
+}
+
+// code returns the bits of element i, and maybe those of later ones above them.
+func (d *Dense) code(i int) (code uint64) {
+	width := d.dtype.Bits()
+	if width < 8 {
+		perByte := 8 / width
+		return uint64(d.data[i/perByte] >> (i % perByte * width))
+	}
+	for _, b := range slices.Backward(d.data[i*(width/8):][:width/8]) {
+		code = code<<8 | uint64(b)
+	}
+	return code
+}
+
+func (d *Dense) matrix() engine.Matrix {
+	return engine.Matrix{DType: d.dtype, Rows: d.rows, Cols: d.cols, Data: d.data}
+}
+
+// floatMatrix is matrix, by way of F32 for the formats that kernels do not take.
+func (d *Dense) floatMatrix() (engine.Matrix, error) {
+	if kernel.IsDense(d.dtype) {
+		return d.matrix(), nil
+	}
+	values, err := d.Float32s()
+	return engine.Matrix{DType: dtype.F32, Rows: d.rows, Cols: d.cols, Data: shapes.AsBytes(values)}, err
+}
+
+func sameShape(a, b *Dense) error {
+	if a == nil || b == nil {
+		return errNil
+	}
+	if !slices.Equal(a.shape, b.shape) {
+		return fmt.Errorf("tensor: the shapes of %v and %v differ", a, b)
+	}
+	return nil
+}
