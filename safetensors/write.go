@@ -2,14 +2,13 @@ package safetensors
 
 import (
 	"bufio"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"sync/atomic"
 
+	"github.com/lowbit-go/lowbit/internal/atomicfile"
 	"github.com/lowbit-go/lowbit/tensor"
 )
 
@@ -86,19 +85,14 @@ func Write(dst io.Writer, tensors map[string]*tensor.Dense, metadata map[string]
 // Save is Write to a path. The file appears whole or not at all, and a failure
 // leaves an earlier file as it was. A symbolic link is replaced, not followed.
 func Save(path string, tensors map[string]*tensor.Dense, metadata map[string]string) error {
-	partial := filepath.Join(filepath.Dir(path), ".safetensors-"+rand.Text())
-	file, err := os.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return failure(path, err)
-	}
-	if err = Write(file, tensors, metadata); err == nil {
-		err = failure(path, file.Sync())
-	}
-	if err = errors.Join(err, failure(path, file.Close())); err == nil {
-		err = failure(path, os.Rename(partial, path))
-	}
-	if err != nil {
-		return errors.Join(err, os.Remove(partial))
-	}
-	return nil
+	return atomicfile.Replace(path, func(fresh string) error {
+		file, err := os.Create(fresh)
+		if err != nil {
+			return failure(path, err)
+		}
+		if err = Write(file, tensors, metadata); err == nil {
+			err = failure(path, file.Sync())
+		}
+		return errors.Join(err, failure(path, file.Close()))
+	})
 }

@@ -2,7 +2,6 @@ package hub
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -11,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/lowbit-go/lowbit/internal/atomicfile"
 	"github.com/lowbit-go/lowbit/internal/filelock"
 )
 
@@ -78,21 +78,12 @@ func hasFile(path string, size int64) bool {
 	return err == nil && stat.Mode().IsRegular() && stat.Size() == size
 }
 
-// replace makes a file under another name and renames it, which is atomic and
-// never writes through a link.
+// replace is atomicfile.Replace into a folder that may not exist yet.
 func replace(path string, create func(fresh string) error) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
 		return err
 	}
-	fresh := filepath.Join(filepath.Dir(path), "."+rand.Text()+".incomplete")
-	err := create(fresh)
-	if err == nil {
-		err = os.Rename(fresh, path)
-	}
-	if err != nil {
-		_ = os.Remove(fresh) // it may never have been made
-	}
-	return err
+	return atomicfile.Replace(path, create)
 }
 
 // link makes a snapshot's file point at its blob. Where there are no symbolic
