@@ -1,0 +1,52 @@
+package main
+
+// limitKernels generates the loop that only reads.
+func limitKernels(m machine) {
+	const block, ahead = 256, 3 << 10
+	register("b.read = read%s", m.name)
+	function("read"+m.name, "func(data []byte)", func() {
+		data, v := base("data"), m.vec()
+		repeat("block", length("data"), block, func() {
+			for offset := 0; offset < block; offset += m.bytes() {
+				asm.VMOVUPS(at(data, offset), v)
+			}
+			asm.ADDQ(imm(block), data)
+		})
+	})
+	register("b.readAhead = readAhead%s", m.name)
+	function("readAhead"+m.name, "func(data []byte)", func() {
+		data, v := base("data"), m.vec()
+		repeat("block", length("data"), block, func() {
+			for offset := 0; offset < block; offset += m.bytes() {
+				if offset%cacheLine == 0 {
+					asm.PREFETCHT0(at(data, ahead+offset))
+				}
+				asm.VMOVUPS(at(data, offset), v)
+			}
+			asm.ADDQ(imm(block), data)
+		})
+	})
+}
+
+func dotPeak(m machine) {
+	peak(m, "XInt8", 4, func(a, b, sum vec) { pick(&m, asm.VPMADDUBSW, asm.VPDPBUSD)(a, b, sum) })
+}
+
+func floatPeak(m machine) { peak(m, "XF32", 1, func(a, b, sum vec) { asm.VFMADD231PS(a, b, sum) }) }
+
+func bf16Peak(m machine) { peak(m, "XBF16", 2, dpbf16ps) }
+
+// peak generates a loop of independent multiplies, each of perLane pairs a lane.
+func peak(m machine, operand string, perLane int, multiply func(a, b, sum vec)) {
+	name, chains := "peak"+operand[1:]+m.name, pick(&m, 12, 24)
+	register("b.peaks[%s] = Peak{%s, %d}", operand, name, chains*m.lanes*perLane)
+	function(name, "func(rounds int)", func() {
+		a, b, sums := m.holding(m.splatFloat(1.1)), m.holding(m.splatFloat(0.9)), m.vecs(chains)
+		m.zero(sums...)
+		repeat("round", loaded(argument("rounds")), 1, func() {
+			for _, sum := range sums {
+				multiply(a, b, sum)
+			}
+		})
+	})
+}

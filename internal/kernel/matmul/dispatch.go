@@ -1,0 +1,164 @@
+package matmul
+
+import (
+	"math"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/isa"
+)
+
+// Product is the family of kernels for one codec and one operand.
+type Product struct {
+	Level   isa.Level
+	operand Operand
+	byRows  []func(*Tile) // byRows[i] takes i+1 rows of activations
+	// onePass is the most rows for which a kernel reads a group once from start
+	// to end. Beyond it, there is one pass for each strip of the 64 outputs.
+	onePass int
+}
+
+// kernelSet is what one level offers. What it lacks comes from the level below.
+type kernelSet struct {
+	products              [codecs][operands]*Product
+	decoders              [codecs][operands]func(*Tile)
+	quantize              func(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
+	finishF32, finishBF16 func(y []byte, sums, scales, bias []float32)
+	read, readAhead       func(data []byte)
+	peaks                 [operands]Peak
+}
+
+// Peak runs the multiply instruction of an operand's kernels and nothing else.
+type Peak struct {
+	Run      func(rounds int)
+	PerRound int // multiply-adds
+}
+
+// sets is complete before main starts: each architecture's init calls extend.
+var sets = func() (sets [isa.Levels]kernelSet) {
+	twins := kernelSet{quantize: quantizeGo, finishF32: finishF32Go, finishBF16: finishBF16Go, read: readGo, readAhead: readGo}
+	for operand := range Operand(operands) {
+		twin := &Product{operand: operand}
+		for rows := 1; rows <= twinRows; rows++ {
+			twin.byRows = append(twin.byRows, func(t *Tile) { productGo(t, operand, rows) })
+		}
+		for codec := range codecs {
+			twins.products[codec][operand] = twin
+			twins.decoders[codec][operand] = func(t *Tile) { decodeGo(t, operand) }
+		}
+	}
+	twins.peaks = [operands]Peak{{peakIntGo, peakGoWidth}, {peakFloatGo, peakGoWidth}, {peakFloatGo, peakGoWidth}}
+	for level := range sets {
+		sets[level] = twins
+	}
+	return sets
+}()
+
+// builder fills in the kernels of a level.
+type builder struct {
+	*kernelSet
+	level isa.Level
+}
+
+func extend(level, below isa.Level) builder { //nolint:unused // on ports without assembly
+	sets[level] = sets[below]
+	return builder{&sets[level], level}
+}
+
+func (b builder) product(codec Codec, operand Operand, onePass int, byRows ...func(*Tile)) { //nolint:unused // likewise
+	b.products[codec][operand] = &Product{b.level, operand, byRows, onePass}
+}
+
+func active() *kernelSet { return &sets[isa.Active()] }
+
+// Select returns the best product that the active level has.
+func Select(codec Codec, operand Operand) *Product { return active().products[codec][operand] }
+
+// Fast reports whether Select would return assembly.
+func Fast(codec Codec, operand Operand) bool { return Select(codec, operand).Level != isa.Generic }
+
+// MaxRows returns the most rows of activations that Run takes.
+func (p *Product) MaxRows() int { return len(p.byRows) }
+
+// prefetchBytes hides the latency of memory for a kernel that reads in order.
+const prefetchBytes = 3 << 10
+
+// Run adds to t.Out the product of rows rows of t.X with the tile's weights.
+// It sets t.Ahead.
+func (p *Product) Run(t *Tile, rows int) {
+	t.checkWeights()
+	_ = t.X[(rows-1)*t.XStride+t.Groups*t.Cols*p.operand.Bytes()-1]
+	_ = t.Out[(rows-1)*t.OutStride+t.Panels*PanelRows-1]
+	if p.operand == XInt8 {
+		_ = t.Stats[(rows-1)*t.StatStride+t.Groups-1]
+	} else if E4M3 <= t.Codec && t.Codec <= E5M2FNUZ {
+		t.halves = &floatHalves[t.Codec-E4M3]
+	}
+	t.setAhead(rows <= p.onePass)
+	p.byRows[rows-1](t)
+}
+
+// Decode expands one panel's groups into t.X, as steps of operand.Dense().
+func Decode(t *Tile, operand Operand) {
+	t.checkWeights()
+	_ = t.X[operand.Dense().Bytes(t.Groups*t.Cols)-1]
+	t.setAhead(false)
+	active().decoders[t.Codec][operand](t)
+}
+
+func (t *Tile) checkWeights() {
+	last := t.Panels*t.Groups - 1
+	if t.Panels <= 0 || t.Groups <= 0 || t.Cols <= 0 || t.Cols%Unit != 0 {
+		panic("matmul: malformed tile")
+	}
+	_ = t.Codes[last*t.CodeStride+t.Codec.Bytes(t.Cols)-1]
+	if t.Header != NoScales {
+		_ = t.Headers[last*t.HeaderStride+t.Header.Bytes()-1]
+	}
+}
+
+// setAhead prefetches by whole groups, unless they are one stream read in order.
+func (t *Tile) setAhead(onePass bool) {
+	t.Ahead = prefetchBytes
+	if t.CodeStride > 0 && (!onePass || t.Header != NoScales) {
+		t.Ahead = (prefetchBytes/t.CodeStride + 1) * t.CodeStride
+	}
+}
+
+var floatHalves = func() (halves [3][256]byte) {
+	for i := range halves {
+		for code := range 128 {
+			bits := math.Float32bits(floatValues[i][code])
+			halves[i][code], halves[i][128+code] = byte(bits>>16), byte(bits>>24)
+		}
+	}
+	return halves
+}()
+
+// Quantize rounds len(stats) groups of cols values, a multiple of Unit, to int8
+// as BitNet does. With a the larger of floor and the group's largest magnitude,
+// m = (1/a)*127, a code is x*m rounded to nearest even, and the scale is 1/m.
+// A group that is not finite gets a scale of NaN, and any codes and Start.
+func Quantize(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32) {
+	if cols <= 0 || cols%Unit != 0 {
+		panic("matmul: malformed group")
+	}
+	last := len(stats)*cols - 1
+	_, _ = codes[last], x[last]
+	active().quantize(codes, stats, x, cols, floor, offset)
+}
+
+// Finish stores sums[n]*scales[n] + bias[n] in y as F32 or BF16, rounding after
+// each step.
+func Finish(y []byte, format dtype.Type, sums, scales, bias []float32) {
+	kernel, twin, size := active().finishF32, finishF32Go, 4
+	if format == dtype.BF16 {
+		kernel, twin, size = active().finishBF16, finishBF16Go, 2
+	}
+	whole := len(sums) &^ (Unit - 1)
+	if whole > 0 {
+		kernel(y[:size*whole:len(y)], sums[:whole], scales[:whole:len(scales)], bias[:whole:len(bias)])
+	}
+	if whole < len(sums) {
+		twin(y[size*whole:], sums[whole:], scales[whole:], bias[whole:])
+	}
+}

@@ -1,0 +1,151 @@
+// Package matmul holds the kernels of the matrix products: a plain Go twin that
+// defines each one, generated assembly, and the choice between them.
+//
+// # Packed weights
+//
+// A weight matrix is cut into panels of 64 rows, so that each vector lane
+// belongs to one output and no kernel sums across lanes. A panel is a run of
+// groups: columns that share a scale, a multiple of 16. A group is a header
+// (see Header) and then steps. A step holds a few adjacent columns of each of
+// the 64 rows in turn (see Codec). Every instruction set reads the same bytes.
+//
+// # Kernels
+//
+//   - A product multiplies a few rows of activations by whole panels. With
+//     int8 activations it gives the same bits everywhere. With floats the order
+//     of a sum is the kernel's own.
+//   - A decoder expands part of a panel to the F32 or BF16 codec, so that many
+//     rows of float activations share the cost of decoding.
+//   - Quantize rounds activations to int8, and Finish turns sums into outputs.
+package matmul
+
+const (
+	// PanelRows is the number of weight rows, and so of outputs, in a panel.
+	PanelRows = 64
+	// Unit divides the length of every group, and of every call of Finish's assembly.
+	Unit = 16
+)
+
+// Codec is the form of the weights in a step.
+type Codec uint8
+
+// The integer codecs hold unsigned numbers u in 4 bytes a row. The weight is
+// u - Tile.Offset, or u - the row's zero point.
+const (
+	Ternary Codec = iota // bits 2f and 2f+1 of byte j are u of column 4f+j
+	Nibble               // half h of byte j indexes Tile.Table for u of column 4h+j; u is below 32
+	Int8                 // byte j is u of column j
+
+	// The 8-bit floats hold 2 bytes a row, one for each of two columns.
+
+	E4M3     // read as a float16's fields: E4M3FN's value over 256, with no NaN
+	E5M2     // the top byte of a float16
+	E5M2FNUZ // no float16 holds its largest values
+
+	// Decoders write these, in 4 bytes a row.
+
+	F32  // one column
+	BF16 // two columns
+
+	codecs = iota
+)
+
+// Step returns the number of columns in a step and the bytes each row has there.
+func (c Codec) Step() (cols, rowBytes int) {
+	step := [codecs][2]uint8{
+		Ternary: {16, 4}, Nibble: {8, 4}, Int8: {4, 4},
+		E4M3: {2, 2}, E5M2: {2, 2}, E5M2FNUZ: {2, 2}, F32: {1, 4}, BF16: {2, 4},
+	}[c]
+	return int(step[0]), int(step[1])
+}
+
+// Bytes returns the size of cols columns of a panel, for a multiple of Unit.
+func (c Codec) Bytes(cols int) int {
+	return cols * int([codecs]uint16{
+		Ternary: 16, Nibble: 32, Int8: 64, E4M3: 64, E5M2: 64, E5M2FNUZ: 64, F32: 256, BF16: 128,
+	}[c])
+}
+
+// IsInteger reports whether the codec can multiply int8 activations.
+func (c Codec) IsInteger() bool { return c <= Int8 }
+
+// Header is what a group holds before its steps.
+type Header uint8
+
+// The headers.
+const (
+	NoScales    Header = iota // nothing; the scale is 1
+	ByteScales                // 64 bytes b; a scale's bits are b<<Tile.ScaleShift + Tile.ScaleBase
+	FloatScales               // 64 float32 scales
+	ZeroPoints                // the same, then 64 zero points of a byte each; for Nibble only
+)
+
+// Bytes returns the size of the header.
+func (h Header) Bytes() int { return PanelRows * int([...]uint8{0, 1, 4, 5}[h]) }
+
+// Operand is the form of the activations.
+type Operand uint8
+
+// The operands.
+const (
+	XInt8 Operand = iota // with a Stat for each group of each row
+	XF32
+	XBF16 // only where Fast finds a kernel; it may read subnormals as zero
+
+	operands = iota
+)
+
+// Bytes returns the size of one activation.
+func (o Operand) Bytes() int { return int([operands]uint8{1, 4, 2}[o]) }
+
+// Stat describes one group of int8 activations.
+type Stat struct {
+	Scale float32
+	// Start is where the integer sum begins: -Tile.Offset times the sum of the
+	// group's codes. With zero points the Offset is 1, and each row begins at
+	// its zero point times Start.
+	Start int32
+}
+
+// Format describes packed weights.
+type Format struct {
+	ScaleShift uint64
+	_          uint64 // vector shifts load a count of 16 bytes
+	ScaleBase  uint32
+	Offset     int32
+	Table      [16]byte
+	Codec      Codec
+	Header     Header
+}
+
+// Tile is the argument of a product or a decoder. Strides count elements of the
+// slice they belong to. Nothing needs to be aligned. Assembly only reads a Tile.
+type Tile struct {
+	Format
+	Panels, Groups, Cols int // Groups in each panel, and Cols in each group; all above 0
+
+	// Codes starts at the first step and Headers at the first header. Each moves
+	// on by its stride after every group, also from one panel to the next.
+	Codes, Headers           []byte
+	CodeStride, HeaderStride int
+	Ahead                    int // how far beyond Codes and Headers to prefetch
+
+	X          []byte // Groups*Cols activations a row
+	XStride    int
+	Stats      []Stat // Groups a row, for XInt8
+	StatStride int
+
+	Out       []float32 // Panels*64 sums a row, which a product adds to
+	OutStride int
+	Fresh     bool // Out is taken to hold -0, which leaves every addend as it is
+
+	halves *[256]byte // for XBF16: the low bytes of the 8-bit codec's 128 magnitudes, then the high
+}
+
+// Dense returns the codec that decoders write for a float operand.
+func (o Operand) Dense() Codec {
+	if o == XBF16 {
+		return BF16
+	}
+	return F32
+}

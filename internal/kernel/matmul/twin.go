@@ -1,0 +1,242 @@
+package matmul
+
+import (
+	"encoding/binary"
+	"math"
+
+	"github.com/lowbit-go/lowbit/dtype"
+)
+
+// twinRows is the most rows of activations that a product's twin takes.
+const twinRows = 8
+
+var minusZero = math.Float32frombits(1 << 31)
+
+// floatValues holds the weight that each byte of an 8-bit float codec stands for.
+var floatValues = func() (values [3][256]float32) {
+	for code := range 256 {
+		values[0][code] = dtype.Float16(code&0x80<<8 | code&0x7F<<7).Float32()
+		values[1][code] = dtype.Float16(code << 8).Float32()
+		values[2][code] = dtype.E5M2FNUZ.Decode(uint64(code))
+	}
+	return values
+}()
+
+// group is one group of one panel of a tile.
+type group struct {
+	*Tile
+	index         int // within the panel
+	codes, header []byte
+	out           []float32
+}
+
+func (t *Tile) group(panel, index int) group {
+	at := panel*t.Groups + index
+	return group{t, index, t.Codes[at*t.CodeStride:], t.Headers[at*t.HeaderStride:], t.Out[panel*PanelRows:]}
+}
+
+func (g *group) scale(n int) float32 {
+	switch g.Header {
+	case NoScales:
+		return 1
+	case ByteScales:
+		return math.Float32frombits(uint32(g.header[n])<<g.ScaleShift + g.ScaleBase)
+	default:
+		return math.Float32frombits(binary.LittleEndian.Uint32(g.header[4*n:]))
+	}
+}
+
+// zeroPoint returns what multiplies Offset for row n.
+func (g *group) zeroPoint(n int) int32 {
+	if g.Header != ZeroPoints {
+		return 1
+	}
+	return int32(g.header[4*PanelRows+n])
+}
+
+// sum returns the output of activation row m and weight row n, ready to add to.
+func (g *group) sum(m, n int) *float32 {
+	sum := &g.out[m*g.OutStride+n]
+	if g.Fresh && g.index == 0 {
+		*sum = minusZero
+	}
+	return sum
+}
+
+// integers reads u of row n in the Unit columns from col on.
+func (g *group) integers(u *[Unit]int32, n, col int) {
+	const step = 4 * PanelRows
+	codes := g.codes[g.Codec.Bytes(col)+4*n:]
+	for j := range 4 {
+		switch b := codes[j]; g.Codec {
+		case Ternary:
+			u[j], u[4+j], u[8+j], u[12+j] = int32(b&3), int32(b>>2&3), int32(b>>4&3), int32(b>>6)
+		case Nibble:
+			next := codes[step+j]
+			u[j], u[4+j] = int32(g.Table[b&15]), int32(g.Table[b>>4])
+			u[8+j], u[12+j] = int32(g.Table[next&15]), int32(g.Table[next>>4])
+		default:
+			u[j], u[4+j], u[8+j], u[12+j] = int32(b), int32(codes[step+j]), int32(codes[2*step+j]), int32(codes[3*step+j])
+		}
+	}
+}
+
+// weights reads the unscaled weights of row n in the Unit columns from col on.
+func (g *group) weights(w *[Unit]float32, n, col int) {
+	codes := g.codes[g.Codec.Bytes(col):]
+	switch g.Codec {
+	case Ternary, Nibble, Int8:
+		var u [Unit]int32
+		g.integers(&u, n, col)
+		zero := g.Offset * g.zeroPoint(n)
+		for k := range w {
+			w[k] = float32(u[k] - zero)
+		}
+	case F32:
+		for k := range w {
+			w[k] = math.Float32frombits(binary.LittleEndian.Uint32(codes[4*(k*PanelRows+n):]))
+		}
+	case BF16:
+		for k := range w {
+			w[k] = dtype.BFloat16(binary.LittleEndian.Uint16(codes[2*paired(k, n):])).Float32()
+		}
+	default:
+		values := &floatValues[g.Codec-E4M3]
+		for k := range w {
+			w[k] = values[codes[paired(k, n)]]
+		}
+	}
+}
+
+// paired returns the index of an element among steps of two columns.
+func paired(col, n int) int { return col&^1*PanelRows + 2*n + col&1 }
+
+// productGo is the twin of every product.
+func productGo(t *Tile, operand Operand, rows int) {
+	for panel := range t.Panels {
+		for index := range t.Groups {
+			g := t.group(panel, index)
+			for n := range PanelRows {
+				if operand == XInt8 {
+					g.addIntegers(n, rows)
+				} else {
+					g.addFloats(n, rows, operand)
+				}
+			}
+		}
+	}
+}
+
+// addIntegers sums in 32 bits that wrap: only the whole sum has to fit.
+func (g *group) addIntegers(n, rows int) {
+	var sums [twinRows]int32
+	var u [Unit]int32
+	for col := 0; col < g.Cols; col += Unit {
+		g.integers(&u, n, col)
+		for m := range rows {
+			sum := sums[m]
+			for k, x := range (*[Unit]byte)(g.X[m*g.XStride+g.index*g.Cols+col:]) {
+				sum += u[k] * int32(int8(x))
+			}
+			sums[m] = sum
+		}
+	}
+	for m := range rows {
+		stat, out := g.Stats[m*g.StatStride+g.index], g.sum(m, n)
+		*out = fma32(float32(sums[m]+stat.Start*g.zeroPoint(n))*g.scale(n), stat.Scale, *out)
+	}
+}
+
+func (g *group) addFloats(n, rows int, operand Operand) {
+	var sums [twinRows]float32
+	var w [Unit]float32
+	for col := 0; col < g.Cols; col += Unit {
+		g.weights(&w, n, col)
+		for m := range rows {
+			x, sum := g.X[m*g.XStride+(g.index*g.Cols+col)*operand.Bytes():], float32(0)
+			if operand == XF32 {
+				for k, x := 0, (*[4 * Unit]byte)(x); k < Unit; k++ {
+					sum += w[k] * math.Float32frombits(binary.LittleEndian.Uint32(x[4*k:]))
+				}
+			} else {
+				for k := range w {
+					sum += w[k] * dtype.BFloat16(binary.LittleEndian.Uint16(x[2*k:])).Float32()
+				}
+			}
+			sums[m] += sum
+		}
+	}
+	for m := range rows {
+		*g.sum(m, n) += sums[m] * g.scale(n)
+	}
+}
+
+// fma32 returns a*b + c with one rounding. The product is exact in float64, and
+// rounding the sum to an odd last bit keeps the second rounding harmless.
+func fma32(a, b, c float32) float32 {
+	product, addend := float64(a)*float64(b), float64(c)
+	sum := product + addend
+	share := sum - product
+	lost := (product - (sum - share)) + (addend - share)
+	if (lost > 0 || lost < 0) && math.Float64bits(sum)&1 == 0 {
+		sum = math.Nextafter(sum, math.Copysign(math.Inf(1), lost))
+	}
+	return float32(sum)
+}
+
+// decodeGo is the twin of every decoder. It writes the unscaled weights of one
+// panel to X as steps of the F32 or BF16 codec, both of which hold them exactly.
+func decodeGo(t *Tile, operand Operand) {
+	var w [Unit]float32
+	for index := range t.Groups {
+		g := t.group(0, index)
+		for col := 0; col < t.Cols; col += Unit {
+			steps := t.X[operand.Dense().Bytes(index*t.Cols+col):]
+			for n := range PanelRows {
+				g.weights(&w, n, col)
+				for k, weight := range &w {
+					if bits := math.Float32bits(weight); operand == XF32 {
+						binary.LittleEndian.PutUint32(steps[4*(k*PanelRows+n):], bits)
+					} else {
+						binary.LittleEndian.PutUint16(steps[2*paired(k, n):], uint16(bits>>16))
+					}
+				}
+			}
+		}
+	}
+}
+
+// quantizeGo is the twin of Quantize.
+func quantizeGo(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32) {
+	for g := range stats {
+		values := x[g*cols:][:cols]
+		largest := math.Float32bits(floor) // as integers, NaN and infinity sort on top
+		for _, v := range values {
+			largest = max(largest, math.Float32bits(v)&^(1<<31))
+		}
+		a := math.Float32frombits(largest)
+		m := float32(1/a) * 127
+		stats[g] = Stat{Scale: 1/m + (a - a)} //nolint:gocritic,staticcheck // NaN unless a is finite
+		if largest >= 0x7F800000 {
+			continue
+		}
+		for k, v := range values {
+			const rounder = 3 << 22 // adding it leaves no bit for a fraction
+			code := int32(float32(float32(v*m)+rounder) - rounder)
+			codes[g*cols+k] = byte(code)
+			stats[g].Start -= offset * code
+		}
+	}
+}
+
+func finishF32Go(y []byte, sums, scales, bias []float32) {
+	for n, sum := range sums {
+		binary.LittleEndian.PutUint32(y[4*n:], math.Float32bits(float32(sum*scales[n])+bias[n]))
+	}
+}
+
+func finishBF16Go(y []byte, sums, scales, bias []float32) {
+	for n, sum := range sums {
+		binary.LittleEndian.PutUint16(y[2*n:], uint16(dtype.NewBFloat16(float32(sum*scales[n])+bias[n])))
+	}
+}
