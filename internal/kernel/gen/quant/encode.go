@@ -1,0 +1,174 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/mmcloughlin/avo/reg"
+)
+
+type encodeKind struct {
+	integer bool
+	bits    int
+}
+
+func (k encodeKind) name() string {
+	if k.integer {
+		return fmt.Sprint("Int", k.bits)
+	}
+	return fmt.Sprint("Float", k.bits)
+}
+
+func (g *generator) encodeKernels() {
+	for _, d := range denseFormats {
+		for _, kind := range []encodeKind{{false, 8}, {false, 4}, {true, 8}, {true, 4}, {true, 2}} {
+			for _, form := range forms {
+				g.kernel("encode"+d.name+"To"+kind.name()+strings.TrimPrefix(form, "per"),
+					fmt.Sprintf("encode%s[encode%s][%s]", d.slot(), kind.name(), form), "(args *encodeArgs)")
+				g.newRun("encodeArgs", form).encode(d, kind)
+			}
+		}
+	}
+}
+
+func (r *run) encode(d dense, kind encodeKind) {
+	load, order, pack := r.loader(d), r.packOrder(), r.packer(kind.bits)
+	var round func(vec)
+	if d != f32 {
+		round = r.rounder(d)
+	}
+	var toCodes func([]vec) vec
+	if kind.integer {
+		toCodes = r.integerCoder()
+	} else {
+		toCodes = r.floatCoder(kind.bits)
+	}
+
+	r.begin(r.dense, r.group()*d.size)
+	values := r.loadGroup(load, at(r.dense, 0))
+	r.scale(values)
+	r.branch("adjust", flagRound|flagPlusZero|flagZeroPoint|flagTruncate, nil, func() { r.adjust(values, kind, round) })
+	codes := toCodes(values)
+	r.VPERMD(codes, order, codes)
+	r.store(r.codes, pack(codes))
+	r.end(d, kind.bits, nil)
+}
+
+// adjust does the steps that some recipes take between scaling and encoding.
+func (r *run) adjust(values []vec, kind encodeKind, round func(vec)) {
+	each := func(step func(vec)) func() {
+		return func() {
+			for _, v := range values {
+				step(v)
+			}
+		}
+	}
+	roundAll := func(name string) {
+		if round != nil {
+			r.when(name, flagRound, each(round))
+		}
+	}
+	roundAll("round")
+	if !kind.integer {
+		r.when("plusZero", flagPlusZero, func() {
+			zero := r.zero()
+			each(func(v vec) { r.VADDPS(zero, v, v) })()
+		})
+		return
+	}
+	r.when("zeroPoint", flagZeroPoint, func() {
+		r.eachValue(r.VADDPS, values, r.loadField(r.shared("zeros")), nil)
+		roundAll("roundAgain")
+	})
+	r.when("truncate", flagTruncate, each(func(v vec) {
+		if r.wide() {
+			r.VRNDSCALEPS(towardZero, v, v)
+		} else {
+			r.VROUNDPS(towardZero, v, v)
+		}
+	}))
+}
+
+func (r *run) integerCoder() func(values []vec) vec {
+	low, high, offset := r.broadcast(r.field("low")), r.broadcast(r.field("high")), r.broadcast(r.field("offset"))
+	return func(values []vec) vec {
+		for _, v := range values {
+			r.VCVTPS2DQ(v, v)
+		}
+		codes := r.packBytes(values, r.VPACKSSWB)
+		r.VPMAXSB(low, codes, codes)
+		r.VPMINSB(high, codes, codes)
+		r.VPADDB(offset, codes, codes)
+		return codes
+	}
+}
+
+// floatCoder lets the float adder round, as encodeArgs describes.
+func (r *run) floatCoder(bits int) func(values []vec) vec {
+	magnitude, exponent, topBits := r.splat(magnitudeBits), r.splat(exponentBits), r.rare(0x80808080)
+	leastNormal, lift, weights := r.broadcast(r.field("leastNormal")), r.broadcast(r.field("lift")), r.broadcast(r.field("weights"))
+	bias, shrink, high := r.rareField(r.field("bias")), r.rareField(r.field("shrink")), r.rareField(r.field("high"))
+	signBit, signIfAbove := r.rareField(r.field("signBit")), r.rareField(r.field("signIfAbove"))
+	return func(values []vec) vec {
+		signs := r.packBytes(values, r.VPACKSSWB)
+		r.VANDPS(topBits, signs, signs)
+		for _, v := range values {
+			binade := r.apply(r.VANDPS, v, exponent)
+			r.VANDPS(magnitude, v, v)
+			r.VPMAXSD(leastNormal, binade, binade)
+			r.VFMADD231PS(lift, binade, v)
+			r.VPMADDWD(weights, v, v)
+		}
+		words := []vec{r.apply(r.VPACKSSDW, values[0], values[1]), r.apply(r.VPACKSSDW, values[2], values[3])}
+		bias, shrink := bias(), shrink()
+		for _, w := range words {
+			r.VPSUBW(bias, w, w)
+			r.VPMULHUW(shrink, w, w)
+		}
+		codes := r.apply(r.VPACKUSWB, words[0], words[1])
+		r.VPMINUB(high(), codes, codes)
+		if bits == 4 {
+			r.VPMINUB(signBit(), signs, signs)
+		} else {
+			r.branch("narrowSign", flagNarrowSign, nil, func() {
+				r.VANDPS(r.apply(r.VPADDB, codes, signIfAbove()), signs, signs)
+				r.VPMINUB(signBit(), signs, signs)
+			})
+		}
+		r.VORPS(signs, codes, codes)
+		return codes
+	}
+}
+
+// packer joins codes, one in each byte, into bytes of several.
+func (r *run) packer(bits int) func(codes vec) reg.Register {
+	if bits == 8 {
+		return func(codes vec) reg.Register { return codes }
+	}
+	pairs := r.rare(0x00010001 * (1 | 1<<(8+bits)))
+	if bits == 4 {
+		return func(codes vec) reg.Register {
+			r.VPMADDUBSW(pairs, codes, codes)
+			if r.wide() {
+				r.VPMOVWB(codes, codes.AsY())
+			} else {
+				r.VPACKUSWB(r.upperHalf(codes).AsX(), codes.AsX(), codes.AsX())
+			}
+			return r.half(codes)
+		}
+	}
+	quads := r.rare(1 | 16<<16)
+	return func(codes vec) reg.Register {
+		r.VPMADDUBSW(pairs, codes, codes)
+		r.VPMADDWD(quads, codes, codes)
+		if r.wide() {
+			r.VPMOVDB(codes, codes.AsX())
+			return codes.AsX()
+		}
+		packed := r.GP64()
+		r.VPACKUSDW(r.upperHalf(codes).AsX(), codes.AsX(), codes.AsX())
+		r.VPACKUSWB(codes.AsX(), codes.AsX(), codes.AsX())
+		r.VMOVQ(codes.AsX(), packed)
+		return packed
+	}
+}

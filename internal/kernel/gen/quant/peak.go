@@ -1,0 +1,204 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+// peakAhead is the prefetch distance of a pass that only reads.
+const peakAhead = 2048
+
+// peakForm is one format with one way of preparing its elements.
+type peakForm struct {
+	dense
+	prepare, max func(...operand.Op)
+}
+
+func (g *generator) peakKernels() {
+	for _, d := range denseFormats {
+		for index, name := range []string{"And", "Xor"} {
+			form := peakForm{dense: d, prepare: g.VANDPS, max: g.VPMAXSW}
+			if name == "Xor" {
+				form.prepare = g.VXORPS
+			}
+			if d == f32 {
+				form.max = g.VPMAXSD
+			}
+			slot := fmt.Sprintf("%s[%d]", d.slot(), index)
+			g.kernel("blockPeaks"+name+d.name, "blockPeaks"+slot, "(dst *float32, src *byte, blocks, blockSize int, operand uint32)")
+			g.blockPeaks(form)
+			if d == bf16 { // as integers, F16 and BF16 sort alike
+				for _, field := range []string{"peak", "columnPeaks"} {
+					fmt.Fprintf(&g.slots, "s.%s%s = s.%[1]s[denseF16][%[3]d]\n", field, slot, index)
+				}
+				continue
+			}
+			name += fmt.Sprint(8 * d.size)
+			g.kernel("peak"+name, "peak"+slot, "(src *byte, size int, operand uint32) uint32")
+			g.peak(form)
+			g.kernel("columnPeaks"+name, "columnPeaks"+slot, "(peaks, src *byte, size int, operand uint32)")
+			g.columnPeaks(form)
+		}
+	}
+}
+
+func (g *generator) raise(f peakForm, peak, mask vec, from mem) {
+	v := g.vec()
+	f.prepare(from, mask, v)
+	f.max(v, peak, peak)
+}
+
+// sweep visits size bytes from each pointer: four vectors at a time, then
+// singly, and the last one overlapping. It prefetches from the first pointer.
+func (g *generator) sweep(size reg.Register, pointers []reg.Register, visit func(i int)) {
+	for _, count := range []int{unroll, 1} {
+		loop, test := fmt.Sprintf("loop%d", count), fmt.Sprintf("test%d", count)
+		g.JMP(to(test))
+		g.Label(loop)
+		for line := 0; line+cacheLine <= count*g.width; line += cacheLine {
+			g.PREFETCHT0(at(pointers[0], peakAhead+line))
+		}
+		for i := range count {
+			visit(i)
+		}
+		for _, pointer := range pointers {
+			g.advance(pointer, count*g.width)
+		}
+		g.SUBQ(operand.U32(count*g.width), size)
+		g.Label(test)
+		g.CMPQ(size, operand.U32(count*g.width))
+		g.JGE(to(loop))
+	}
+	for _, pointer := range pointers {
+		g.LEAQ(mem{Base: pointer, Index: size, Scale: 1, Disp: -g.width}, pointer)
+	}
+	visit(0)
+}
+
+func (g *generator) peak(f peakForm) {
+	src, size, mask := g.param("src"), g.param("size"), g.splatParam("operand")
+	peaks := []vec{g.zero(), g.zero()}
+	g.sweep(size, []reg.Register{src}, func(i int) { g.raise(f, peaks[i%2], mask, at(src, i*g.width)) })
+	peak := peaks[0]
+	f.max(peaks[1], peak, peak)
+	g.reduce(peak, f.max)
+	if f.size == 2 {
+		g.foldHalves(peak)
+		g.VPSRLD(imm(16), peak, peak)
+	}
+	result := g.GP32()
+	g.VMOVD(peak.AsX(), result)
+	g.Store(result, g.ReturnIndex(0))
+	g.finish()
+}
+
+// foldHalves leaves the larger 16-bit half of each lane on top, and zeros below.
+func (g *generator) foldHalves(v vec) {
+	high := g.vec()
+	g.VPSRLD(imm(16), v, high)
+	g.VPMAXSW(high, v, v)
+	g.VPSLLD(imm(16), v, v)
+}
+
+func (g *generator) columnPeaks(f peakForm) {
+	peaks, src, size, mask := g.param("peaks"), g.param("src"), g.param("size"), g.splatParam("operand")
+	g.sweep(size, []reg.Register{src, peaks}, func(i int) {
+		v := g.vec()
+		f.prepare(at(src, i*g.width), mask, v)
+		f.max(at(peaks, i*g.width), v, v)
+		g.VMOVUPS(v, at(peaks, i*g.width))
+	})
+	g.finish()
+}
+
+// blockPeaks reduces a block to each of as many vectors as there are lanes,
+// and those to one vector by a transposing tree.
+func (g *generator) blockPeaks(f peakForm) {
+	dst, src, blocks, stride := g.param("dst"), g.param("src"), g.param("blocks"), g.param("blockSize")
+	mask, zero := g.splatParam("operand"), g.zero()
+	stride3, left := g.GP64(), g.GP64()
+	g.LEAQ(mem{Base: stride, Index: stride, Scale: 2}, stride3)
+
+	g.Label("batch")
+	bases := make([]reg.Register, g.lanes()/4)
+	for i := range bases {
+		bases[i] = g.GP64()
+		g.MOVQ(src, bases[i])
+		g.LEAQ(mem{Base: src, Index: stride, Scale: 4}, src)
+	}
+	block := func(i int) mem {
+		return []mem{{Base: bases[i/4]}, {Base: bases[i/4], Index: stride, Scale: 1},
+			{Base: bases[i/4], Index: stride, Scale: 2}, {Base: bases[i/4], Index: stride3, Scale: 1}}[i%4]
+	}
+	peaks := make([]vec, g.lanes())
+	for i := range peaks {
+		peaks[i] = g.vec()
+		f.prepare(block(i), mask, peaks[i])
+	}
+	g.MOVQ(stride, left)
+	g.SUBQ(operand.U32(g.width), left)
+	g.JZ(to("tree"))
+	g.Label("more")
+	for _, base := range bases {
+		g.advance(base, g.width)
+	}
+	for i, peak := range peaks {
+		g.raise(f, peak, mask, block(i))
+	}
+	g.countDown(left, g.width, "more")
+
+	g.Label("tree")
+	peak := g.transposingTree(peaks, f.max)
+	f.max(zero, peak, peak)
+	if f.size == 2 {
+		g.foldHalves(peak)
+	}
+	if f.dense == f16 {
+		g.widenTopHalves(peak)
+	}
+	g.VMOVUPS(peak, at(dst, 0))
+	g.advance(dst, g.width)
+	g.countDown(blocks, g.lanes(), "batch")
+	g.finish()
+}
+
+// transposingTree returns a vector whose lane i combines all lanes of vectors[i].
+func (g *generator) transposingTree(vectors []vec, combine func(...operand.Op)) vec {
+	for level := 0; len(vectors) > 1; level++ {
+		var merged []vec
+		for i := 0; i < len(vectors); i += 2 {
+			a, b, x, y := vectors[i], vectors[i+1], g.vec(), g.vec()
+			switch {
+			case level == 0:
+				g.VUNPCKLPS(b, a, x)
+				g.VUNPCKHPS(b, a, y)
+			case level == 1:
+				g.VUNPCKLPD(b, a, x)
+				g.VUNPCKHPD(b, a, y)
+			case g.wide():
+				g.VSHUFF32X4(imm(0x88), b, a, x)
+				g.VSHUFF32X4(imm(0xDD), b, a, y)
+			default:
+				g.VPERM2F128(imm(0x21), b, a, x)
+				g.VBLENDPS(imm(0xF0), b, a, y)
+			}
+			combine(y, x, x)
+			merged = append(merged, x)
+		}
+		vectors = merged
+	}
+	return vectors[0]
+}
+
+// widenTopHalves converts the F16 in the top of each lane to float32.
+func (g *generator) widenTopHalves(v vec) {
+	g.VPSRLD(imm(16), v, v)
+	if g.wide() {
+		g.VPMOVDW(v, v.AsY())
+	} else {
+		g.VPACKUSDW(g.upperHalf(v).AsX(), v.AsX(), v.AsX())
+	}
+	g.VCVTPH2PS(g.half(v), v)
+}

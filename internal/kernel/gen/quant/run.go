@@ -1,0 +1,161 @@
+package main
+
+import (
+	"github.com/mmcloughlin/avo/operand"
+	"github.com/mmcloughlin/avo/reg"
+)
+
+const factorGrain = 16
+
+// The flags of package kernel's runArgs.
+const (
+	flagDivide = 1 << iota
+	flagStream
+	flagZeroPoint
+	flagRound
+	flagPlusZero
+	flagTruncate
+	flagNarrowSign
+)
+
+var forms = []string{"perBlock", "perElement"}
+
+// run is the loop that encode and decode kernels share. The usual case runs
+// straight through; options are detours behind the loop, at a predictable branch each.
+type run struct {
+	*generator
+	perElement                bool
+	argsType                  string
+	args, dense, codes, flags reg.Register
+	factors, ahead, count     reg.Register
+	position                  reg.Register
+	indices                   []reg.Register // of the factors of this group
+	detours                   []func()
+}
+
+func (g *generator) newRun(argsType, form string) *run {
+	r := &run{generator: g, argsType: argsType, perElement: form == "perElement", args: g.param("args")}
+	r.dense, r.codes, r.factors = g.loadField(r.shared("dense")), g.loadField(r.shared("codes")), g.loadField(r.shared("factors"))
+	r.ahead, r.count = g.loadField(r.shared("ahead")), g.loadField(r.shared("count"))
+	r.flags, r.position = g.GP32(), g.GP64()
+	g.MOVL(r.shared("flags"), r.flags)
+	g.XORQ(r.position, r.position)
+	return r
+}
+
+func (r *run) shared(name string) mem {
+	return mem{Symbol: operand.Symbol{Name: "runArgs_" + name}, Base: r.args}
+}
+
+func (r *run) field(name string) mem {
+	return mem{Symbol: operand.Symbol{Name: r.argsType + "_" + name}, Base: r.args}
+}
+
+// begin starts the loop, and prefetches size bytes for a later round.
+func (r *run) begin(source reg.Register, size int) {
+	r.Label("loop")
+	for line := 0; line < size; line += cacheLine {
+		r.PREFETCHT0(mem{Base: source, Index: r.ahead, Scale: 1, Disp: line})
+	}
+	if r.perElement {
+		return
+	}
+	for range r.group() / factorGrain {
+		index := r.GP64()
+		r.MOVQ(r.position, index)
+		r.SHRQ(imm(32), index)
+		r.ADDQ(r.shared("step"), r.position)
+		r.indices = append(r.indices, index)
+	}
+}
+
+// eachValue applies op to every vector and its entries of array. adjust, if not nil, first changes those.
+func (r *run) eachValue(op func(...operand.Op), values []vec, array reg.Register, adjust func(vec)) {
+	var entry vec
+	for i, v := range values {
+		fresh := r.perElement || i*r.lanes()%factorGrain == 0
+		switch {
+		case r.perElement:
+			entry = r.load(mem{Base: array, Index: r.position, Scale: 4, Disp: i * r.width})
+		case fresh:
+			entry = r.broadcast(mem{Base: array, Index: r.indices[i*r.lanes()/factorGrain], Scale: 4})
+		}
+		if fresh && adjust != nil {
+			adjust(entry)
+		}
+		op(entry, v, v)
+	}
+}
+
+// branch runs usual, or other if any of the flags is set. usual may be nil.
+func (r *run) branch(name string, flags int, usual, other func()) {
+	r.TESTL(operand.U32(flags), r.flags)
+	r.JNZ(to(name))
+	if usual != nil {
+		usual()
+	}
+	r.Label("after_" + name)
+	r.detours = append(r.detours, func() {
+		r.Label(name)
+		other()
+		r.JMP(to("after_" + name))
+	})
+}
+
+// when runs body in line if flag is set.
+func (r *run) when(name string, flag int, body func()) {
+	r.TESTL(operand.U32(flag), r.flags)
+	r.JZ(to("no_" + name))
+	body()
+	r.Label("no_" + name)
+}
+
+// scale multiplies or divides by the factors.
+func (r *run) scale(values []vec) {
+	r.branch("divide", flagDivide,
+		func() { r.eachValue(r.VMULPS, values, r.factors, nil) },
+		func() { r.eachValue(r.VDIVPS, values, r.factors, nil) })
+}
+
+// store writes registers of one size to consecutive addresses.
+func (r *run) store(dst reg.Register, registers ...reg.Register) {
+	each := func(move func(v reg.Register, dst mem)) func() {
+		return func() {
+			for i, v := range registers {
+				move(v, at(dst, i*int(v.Size())))
+			}
+		}
+	}
+	r.branch("stream", flagStream,
+		each(func(v reg.Register, dst mem) {
+			if v.Kind() == reg.KindGP {
+				r.MOVQ(v, dst)
+			} else {
+				r.VMOVUPS(v, dst)
+			}
+		}),
+		each(func(v reg.Register, dst mem) {
+			if v.Kind() == reg.KindGP {
+				r.MOVNTIQ(v, dst)
+			} else {
+				r.VMOVNTPS(v, dst)
+			}
+		}))
+}
+
+// end closes the loop, runs epilogue if it is not nil, and lays out the detours.
+func (r *run) end(d dense, codeBits int, epilogue func()) {
+	r.advance(r.dense, r.group()*d.size)
+	r.advance(r.codes, r.group()*codeBits/8)
+	if r.perElement {
+		r.advance(r.position, r.group())
+	}
+	r.countDown(r.count, r.group(), "loop")
+	if epilogue != nil {
+		epilogue()
+	}
+	r.finish()
+	for _, detour := range r.detours {
+		detour()
+	}
+}
