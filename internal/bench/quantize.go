@@ -1,0 +1,136 @@
+package bench
+
+import (
+	"math/rand/v2"
+	"slices"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/isa"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+var (
+	largeShape  = []int{16384, 8192}
+	middleShape = []int{2048, 4096}
+	smallShape  = []int{512, 1024}
+	// headlines are also timed within the caches and on two threads.
+	headlines = []string{"fbgemm", "deepep", "mxfp8", "mxfp4", "nvfp4"}
+)
+
+// Recipes returns every preset, and the variants of them that take another
+// path through the kernels. A variant is named "preset:change".
+func Recipes() []recipe.Spec {
+	variants := map[string][]struct {
+		label string
+		elem  dtype.Type
+		block [2]int
+	}{
+		"aiter":    {{"e4m3fnuz", dtype.E4M3FNUZ, [2]int{1, 0}}, {"int8", dtype.Int8, [2]int{1, 0}}, {"1x32", dtype.E4M3FN, [2]int{1, 32}}},
+		"te_block": {{"e5m2", dtype.E5M2, [2]int{1, 128}}, {"128x1", dtype.E4M3FN, [2]int{128, 1}}, {"128x128", dtype.E4M3FN, [2]int{128, 128}}},
+		"te_mxfp8": {{"32x1", dtype.E4M3FN, [2]int{32, 1}}},
+		"mx_floor": {{"e3m2", dtype.E3M2, [2]int{1, 32}}, {"e2m1", dtype.E2M1, [2]int{1, 32}}},
+		"nvfp4_te": {{"16x16", dtype.E2M1, [2]int{16, 16}}},
+		"ct_fp8":   {{"128x128", dtype.E4M3FN, [2]int{128, 128}}, {"tensor", dtype.E4M3FN, [2]int{}}},
+	}
+	var specs []recipe.Spec
+	for _, name := range recipe.Names() {
+		preset, _ := recipe.Lookup(name)
+		specs = append(specs, preset)
+		for _, v := range variants[name] {
+			spec := preset
+			spec.Name, spec.Elem, spec.Block = name+":"+v.label, v.elem, v.block
+			specs = append(specs, spec)
+		}
+	}
+	return specs
+}
+
+// Quantize lists quantizing and dequantizing under each of Recipes.
+func Quantize() []Case {
+	var cases []Case
+	memory := new(operands)
+	for _, input := range []dtype.Type{dtype.F32, dtype.BF16} {
+		for _, spec := range Recipes() {
+			add := func(op string, spec recipe.Spec, shape []int, threads int) {
+				cases = append(cases, Case{
+					Result:  Result{Op: op, Recipe: spec.Name, DType: input.String(), Shape: shape, Threads: threads},
+					Measure: func(r *Result) error { return memory.measure(r, &spec, input) },
+				})
+			}
+			for _, op := range []string{"quantize", "dequantize"} {
+				add(op, spec, largeShape, 1)
+				if slices.Contains(headlines, spec.Name) {
+					add(op, spec, middleShape, 1)
+					add(op, spec, middleShape, 2)
+					add(op, spec, smallShape, 1)
+				}
+			}
+			if slices.Contains([]string{"nvfp4", "mxfp4", "int4"}, spec.Name) {
+				spec.Name, spec.Search = spec.Name+":search", true
+				add("quantize", spec, middleShape, 1)
+			}
+		}
+	}
+	return cases
+}
+
+// operands is memory that the cases share, since filling it takes longer than they do.
+type operands struct {
+	source                           engine.Matrix
+	dense, codes, scales, zeroPoints []byte
+}
+
+func grow(buffer *[]byte, size int) []byte {
+	if len(*buffer) < size {
+		*buffer = shapes.Alloc(size)
+	}
+	return (*buffer)[:size]
+}
+
+// gaussian returns a matrix of standard normal values.
+func (o *operands) gaussian(t dtype.Type, rows, cols int) engine.Matrix {
+	size := t.Bits() / 8
+	if o.source.DType != t || len(o.source.Data) < rows*cols*size {
+		o.source.DType = t
+		grow(&o.source.Data, rows*cols*size)
+		random, period := rand.New(rand.NewPCG(1, 2)), make([]float32, 1<<20+7)
+		for i := range period {
+			period[i] = float32(random.NormFloat64())
+		}
+		for data := o.source.Data; len(data) > 0; data = data[min(len(data), len(period)*size):] {
+			kernel.Narrow(data, period[:min(len(period), len(data)/size)], t)
+		}
+	}
+	return engine.Matrix{DType: t, Rows: rows, Cols: cols, Data: o.source.Data[:rows*cols*size]}
+}
+
+func (o *operands) measure(r *Result, spec *recipe.Spec, input dtype.Type) error {
+	x := o.gaussian(input, r.Shape[0], r.Shape[1])
+	codes, scales, zeroPoints := engine.Sizes(spec, spec.ScaleType(input), x.Rows, x.Cols)
+	planes := engine.Planes{Codes: grow(&o.codes, codes), Scales: grow(&o.scales, scales), ZeroPoints: grow(&o.zeroPoints, zeroPoints)}
+	var stats engine.Stats
+	options := engine.Options{Threads: r.Threads, Stats: &stats}
+	err := engine.Quantize(&planes, x, spec, options)
+	if err != nil {
+		return err
+	}
+
+	operation := func() { err = engine.Quantize(&planes, x, spec, options) }
+	move := mover{dst: planes.Codes, src: x.Data, threads: r.Threads}
+	move.readTwice = spec.TwoLevel() || spec.PerTensor() && !spec.Static()
+	if r.Op == "dequantize" {
+		x.Data = grow(&o.dense, len(x.Data))
+		operation = func() { err = engine.Dequantize(x, &planes, spec, options) }
+		move = mover{dst: x.Data, src: planes.Codes, threads: r.Threads}
+	}
+	seconds := Alternate(operation, move.cached, move.streaming)
+	withScales := 1 + float64(scales+zeroPoints)/float64(move.bytes())
+	r.Seconds, r.LimitSeconds, r.ISA = seconds[0], min(seconds[1], seconds[2])*withScales, isa.Active().String()
+	if stats.Scalar {
+		r.ISA = isa.Generic.String()
+	}
+	return err
+}
