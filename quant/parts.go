@@ -210,3 +210,17 @@ func zeroPointBytes(zeroPoints *tensor.Dense, spec *recipe.Spec, l recipe.Layout
 	}
 	return zeroPoints.Bytes(), nil
 }
+
+func init() {
+	engine.PlanesOf = func(tensor any, columnwise bool) (engine.Planes, bool) {
+		side := 0
+		if columnwise {
+			side = 1
+		}
+		t, _ := tensor.(*Tensor)
+		if t == nil || t.usage&usages[side] == 0 {
+			return engine.Planes{}, false
+		}
+		return t.planesOf(side), true
+	}
+}
