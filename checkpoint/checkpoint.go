@@ -1,0 +1,132 @@
+// Package checkpoint reads, converts and compares the weights of models in
+// safetensors files, quantized or not.
+//
+// [Open] takes a model's folder or one file, in any layout, and reads only its
+// headers and config. From there:
+//
+//   - [Model.Summary] says what it holds;
+//   - [Model.Quantized] and [Model.Dense] load a tensor;
+//   - [Model.PlanQuantize] and [Model.PlanDequantize] decide what becomes of each
+//     tensor, and [Plan.Write] streams the result to a new checkpoint;
+//   - [Compare] measures how far it lies from another.
+//
+// A scheme is the arithmetic, such as "nvfp4". A layout is the tensor names and
+// the config that a family of loaders expects, such as "compressed-tensors".
+// Whatever the layout, tensors go by the names and shapes that they have in the
+// dense model, and scales are not tensors of their own.
+//
+// Writing and comparing take a few tiles of memory, whatever the size of the
+// model. A Model and a Plan are safe for concurrent use.
+package checkpoint
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+)
+
+// Model is an open checkpoint.
+type Model struct{ model *layout.Model }
+
+var errNotOpen = errors.New("checkpoint: got a Model that is not from Open")
+
+// Open reads the headers and the config of a model's folder, or of one
+// safetensors file. A checkpoint with tensors that cannot be decoded still
+// opens: its Summary lists them as faults, and it cannot be converted.
+func Open(path string) (*Model, error) {
+	model, err := layout.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	return &Model{model}, nil
+}
+
+func (m *Model) check() error {
+	if m == nil || m.model == nil {
+		return errNotOpen
+	}
+	return nil
+}
+
+// Close closes the files. Tensors that were loaded stay valid, but plans do not.
+func (m *Model) Close() error {
+	if err := m.check(); err != nil {
+		return err
+	}
+	return m.model.Close()
+}
+
+// Summary says what the checkpoint holds.
+func (m *Model) Summary() *Summary {
+	s := &Summary{ByFormat: []Share{}, ByRole: []Share{}, Tensors: []TensorInfo{}, Faults: []Fault{}, Warnings: []string{}}
+	if m.check() != nil {
+		return s
+	}
+	model := m.model
+	s.ModelType, s.Layout, s.Shards = model.Hints.ModelType, model.Layout, len(model.Shards)
+	formats, roles := shares{}, shares{}
+	for _, e := range model.Entries {
+		info := TensorInfo{Name: e.Name, Shape: cloneShape(e.Shape), Format: e.Format(), Quantized: e.Quantized != nil, Bytes: e.Bytes}
+		s.Tensors = append(s.Tensors, info)
+		s.Parameters += weight.Elements(e.Shape)
+		s.Bytes += e.Bytes
+		formats.add(info.Format, e)
+		roles.add(string(model.Hints.Of(e.Name, e.Shape).Kind), e)
+	}
+	s.BitsPerWeight = bitsPerWeight(s.Bytes, s.Parameters)
+	s.ByFormat, s.ByRole = formats.sorted(), roles.sorted()
+	for _, fault := range model.Faults {
+		s.Faults = append(s.Faults, Fault{Tensor: fault.Tensor, Cause: fault.Cause})
+	}
+	s.Warnings = append(s.Warnings, model.Warnings...)
+	if model.CacheScales > 0 {
+		s.Warnings = append(s.Warnings, fmt.Sprintf("%d scales for the KV cache are not counted", model.CacheScales))
+	}
+	return s
+}
+
+// cloneShape never returns nil, which JSON would show as null.
+func cloneShape(shape []int) []int { return append([]int{}, shape...) }
+
+func bitsPerWeight(bytes, parameters int64) float64 {
+	return 8 * float64(bytes) / float64(max(parameters, 1))
+}
+
+type shares map[string]Share
+
+func (s shares) add(name string, e *layout.Entry) {
+	share := s[name]
+	share.Name = name
+	share.Tensors++
+	share.Parameters += weight.Elements(e.Shape)
+	share.Bytes += e.Bytes
+	share.BitsPerWeight = bitsPerWeight(share.Bytes, share.Parameters)
+	s[name] = share
+}
+
+func (s shares) sorted() []Share {
+	list := slices.AppendSeq([]Share{}, maps.Values(s))
+	slices.SortFunc(list, func(a, b Share) int { return cmp.Or(cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Name, b.Name)) })
+	return list
+}
+
+// Schemes lists the schemes that can be written. The first is the default.
+func Schemes() []Scheme {
+	var schemes []Scheme
+	for _, s := range layout.Schemes {
+		schemes = append(schemes, Scheme{
+			Name: s.Name, Description: s.Description, BitsPerWeight: s.Bits,
+			Aliases: append([]string{}, s.Aliases...), Layouts: slices.Clone(s.Layouts),
+		})
+	}
+	return schemes
+}
+
+// Layouts lists the layouts that can be written. The first is the default.
+// Open also reads "modelopt".
+func Layouts() []string { return layout.Names() }

@@ -1,0 +1,305 @@
+// Package folder finds and opens the files of a checkpoint, whatever else lies
+// beside them.
+package folder
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+	"github.com/lowbit-go/lowbit/safetensors"
+)
+
+// Names that loaders look for.
+const (
+	ConfigName   = "config.json"
+	ModelOptName = "hf_quant_config.json"
+	SingleName   = "model.safetensors"
+	// ConfigKey holds the quantization settings: in a config, and in the header
+	// metadata of a file that stands alone.
+	ConfigKey = "quantization_config"
+
+	extension   = ".safetensors"
+	indexSuffix = ".index.json"
+)
+
+// Limits, each several times what the largest published models need.
+const (
+	MaxTensors = 1_000_000
+	maxShards  = 10_000
+)
+
+var (
+	// ConfigLimits leaves room for a skip list that names every expert.
+	ConfigLimits = jsondoc.Limits{Bytes: 32 << 20, Values: 500_000}
+	indexLimits  = jsondoc.Limits{Bytes: 128 << 20, Values: MaxTensors + 100}
+)
+
+// Folder is an open checkpoint: a folder, or one file.
+type Folder struct {
+	Path   string
+	IsFile bool
+	Shards []Shard
+	// Index is the name of the index file, if the tensors are in shards.
+	Index         string
+	IndexMetadata *jsondoc.Object
+	Config        *jsondoc.Object // nil if there is none
+	ModelOpt      *jsondoc.Object // nil if there is none
+	Tensors       []*weight.Tensor
+	Warnings      []string
+
+	byName map[string]*weight.Tensor
+}
+
+// Shard is one weight file.
+type Shard struct {
+	Name string // relative to the folder, with slashes
+	Path string
+	File *safetensors.File
+	Stat fs.FileInfo // from just before it was opened
+}
+
+// Open reads the headers and configs at path.
+func Open(path string) (*Folder, error) {
+	stat, err := os.Stat(path)
+	if err != nil {
+		return nil, explainMissing(path, err)
+	}
+	f := &Folder{Path: path, IsFile: !stat.IsDir()}
+	if f.IsFile {
+		err = f.openFile()
+	} else {
+		err = f.openFolder()
+	}
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	slices.SortFunc(f.Tensors, func(a, b *weight.Tensor) int { return strings.Compare(a.Name, b.Name) })
+	return f, nil
+}
+
+// Close closes the weight files.
+func (f *Folder) Close() error {
+	var err error
+	for _, shard := range f.Shards {
+		err = errors.Join(err, shard.File.Close())
+	}
+	return err
+}
+
+// Tensor returns the named tensor, or nil.
+func (f *Folder) Tensor(name string) *weight.Tensor { return f.byName[name] }
+
+// Under returns the tensors whose names start with prefix.
+func (f *Folder) Under(prefix string) []*weight.Tensor {
+	start, _ := slices.BinarySearchFunc(f.Tensors, prefix, func(t *weight.Tensor, prefix string) int {
+		return strings.Compare(t.Name, prefix)
+	})
+	end := start
+	for end < len(f.Tensors) && strings.HasPrefix(f.Tensors[end].Name, prefix) {
+		end++
+	}
+	return f.Tensors[start:end]
+}
+
+// CheckUnchanged returns an error if a weight file was modified since it was opened.
+func (f *Folder) CheckUnchanged() error {
+	for _, shard := range f.Shards {
+		now, err := os.Stat(shard.Path)
+		// A file that was removed or replaced is still intact behind its descriptor.
+		if err != nil || !os.SameFile(now, shard.Stat) {
+			continue
+		}
+		if now.Size() != shard.Stat.Size() || !now.ModTime().Equal(shard.Stat.ModTime()) {
+			return fmt.Errorf("%s changed while it was being read", shard.Path)
+		}
+	}
+	return nil
+}
+
+func (f *Folder) warnf(format string, args ...any) {
+	f.Warnings = append(f.Warnings, fmt.Sprintf(format, args...))
+}
+
+// folderMember matches the names that loaders give the weights of a folder.
+var folderMember = regexp.MustCompile(`^(model|diffusion_pytorch_model)(-\d+-of-\d+)?\.safetensors$`)
+
+func (f *Folder) openFile() error {
+	if advice := adviceFor(f.Path); advice != "" {
+		return fmt.Errorf("%s is %s", f.Path, advice)
+	}
+	name := filepath.Base(f.Path)
+	if err := f.openShards(filepath.Dir(f.Path), []string{name}, nil); err != nil {
+		return err
+	}
+	if folderMember.MatchString(name) {
+		if err := f.readConfigs(filepath.Dir(f.Path)); err != nil {
+			return err
+		}
+	}
+	if !f.IsOwnConfig() {
+		return nil
+	}
+	settings, err := jsondoc.Parse([]byte(f.Shards[0].File.Metadata()[ConfigKey]), ConfigLimits)
+	if err != nil {
+		return fmt.Errorf("%s: the %s in its header: %w", f.Path, ConfigKey, err)
+	}
+	f.Config, f.ModelOpt = f.Config.Clone(), nil
+	return f.Config.Set(ConfigKey, settings)
+}
+
+// IsOwnConfig reports whether a file that stands alone declares its quantization.
+func (f *Folder) IsOwnConfig() bool {
+	return f.IsFile && f.Shards[0].File.Metadata()[ConfigKey] != ""
+}
+
+func (f *Folder) openFolder() error {
+	names, weightMap, err := f.findShards()
+	if err != nil {
+		return err
+	}
+	if err := f.readConfigs(f.Path); err != nil {
+		return err
+	}
+	return f.openShards(f.Path, names, weightMap)
+}
+
+func (f *Folder) readConfigs(dir string) (err error) {
+	if f.Config, err = readConfig(filepath.Join(dir, ConfigName)); err != nil {
+		return err
+	}
+	f.ModelOpt, err = readConfig(filepath.Join(dir, ModelOptName))
+	return err
+}
+
+func readConfig(path string) (config *jsondoc.Object, err error) {
+	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
+		return config, nil
+	}
+	data, err := jsondoc.ReadFile(path, ConfigLimits)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, explainMissing(path, err)
+	}
+	if err == nil {
+		config, err = jsondoc.Parse(data, ConfigLimits)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return config, nil
+}
+
+// openShards opens the named files. A tensor that several hold is taken from
+// the one that weightMap names.
+func (f *Folder) openShards(dir string, names []string, weightMap map[string]string) error {
+	f.byName = make(map[string]*weight.Tensor, len(weightMap))
+	for i, name := range names {
+		shard := Shard{Name: name, Path: filepath.Join(dir, filepath.FromSlash(name))}
+		var err error
+		if shard.Stat, err = os.Stat(shard.Path); err != nil {
+			return explainMissing(shard.Path, err)
+		}
+		if shard.File, err = safetensors.Open(shard.Path); err != nil {
+			return err
+		}
+		f.Shards = append(f.Shards, shard)
+		if err := f.addTensors(i, weightMap); err != nil {
+			return err
+		}
+	}
+	var missing []string
+	for name := range weightMap {
+		if f.byName[name] == nil {
+			missing = append(missing, name)
+		}
+	}
+	if len(missing) > 0 {
+		first := slices.Min(missing)
+		return fmt.Errorf("%s: %s is not in %s, where the index puts it (%d missing in all)",
+			filepath.Join(dir, f.Index), first, weightMap[first], len(missing))
+	}
+	return nil
+}
+
+func (f *Folder) addTensors(index int, weightMap map[string]string) error {
+	shard := &f.Shards[index]
+	infos := shard.File.Tensors()
+	if len(f.Tensors)+len(infos) > MaxTensors {
+		return fmt.Errorf("%s has more tensors than the limit of %d", f.Path, MaxTensors)
+	}
+	tensors, stale := make([]weight.Tensor, len(infos)), 0
+	for i, info := range infos {
+		if home, listed := weightMap[info.Name]; listed && home != shard.Name {
+			stale++
+			continue
+		}
+		if other := f.byName[info.Name]; other != nil {
+			return fmt.Errorf("%s: %s is in both %s and %s, and no index says which counts",
+				f.Path, info.Name, f.Shards[other.Shard].Name, shard.Name)
+		}
+		tensors[i] = weight.Tensor{Info: info, File: shard.File, Shard: index}
+		f.byName[info.Name] = &tensors[i]
+		f.Tensors = append(f.Tensors, &tensors[i])
+	}
+	if stale > 0 {
+		f.warnf("%s has %d tensors that the index puts in another shard; the index is followed", shard.Name, stale)
+	}
+	return nil
+}
+
+// index is the content of an index file.
+type index struct {
+	Metadata  json.RawMessage   `json:"metadata"`
+	WeightMap map[string]string `json:"weight_map"`
+}
+
+// parseIndex returns the index and the sorted names of its shards.
+func parseIndex(data []byte) (*index, []string, error) {
+	data, err := jsondoc.Normalize(data, indexLimits)
+	if err != nil {
+		return nil, nil, err
+	}
+	var parsed index
+	if err := json.Unmarshal(data, &parsed); err != nil {
+		return nil, nil, jsondoc.Explain(err)
+	}
+	if len(parsed.WeightMap) == 0 {
+		return nil, nil, errors.New("weight_map is missing or empty")
+	}
+	cleaned := map[string]string{}
+	var names []string
+	for tensor, name := range parsed.WeightMap {
+		clean, seen := cleaned[name]
+		if !seen {
+			if clean, err = cleanShardName(name); err != nil {
+				return nil, nil, err
+			}
+			if len(cleaned) == maxShards {
+				return nil, nil, fmt.Errorf("it names more shards than the limit of %d", maxShards)
+			}
+			cleaned[name], names = clean, append(names, clean)
+		}
+		parsed.WeightMap[tensor] = clean
+	}
+	slices.Sort(names)
+	return &parsed, slices.Compact(names), nil
+}
+
+func cleanShardName(name string) (string, error) {
+	clean := filepath.ToSlash(filepath.Clean(filepath.FromSlash(name)))
+	if !filepath.IsLocal(name) || strings.ContainsAny(name, "\\\x00") {
+		return "", fmt.Errorf("the shard %q lies outside the folder", name)
+	}
+	if strings.HasSuffix(clean, ".json") || clean == "." {
+		return "", fmt.Errorf("the shard %q is not a safetensors file", name)
+	}
+	return clean, nil
+}

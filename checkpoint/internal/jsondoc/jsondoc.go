@@ -1,0 +1,192 @@
+// Package jsondoc reads and edits the JSON files of a model folder. It keeps the
+// order of keys and the text of numbers, and accepts what Python and Windows
+// editors write: NaN, Infinity, byte-order marks and UTF-16.
+package jsondoc
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// Object is a JSON object. A nil one is empty.
+type Object struct {
+	keys   []string
+	values map[string]json.RawMessage
+}
+
+// Parse reads a document that must be an object.
+func Parse(data []byte, limits Limits) (*Object, error) {
+	data, err := Normalize(data, limits)
+	if err != nil {
+		return nil, err
+	}
+	if !json.Valid(data) {
+		return nil, Explain(json.Unmarshal(data, new(struct{})))
+	}
+	return parseValid(data)
+}
+
+func parseValid(data []byte) (*Object, error) {
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	if token, err := decoder.Token(); err != nil || token != json.Delim('{') {
+		return nil, errors.New("need a JSON object")
+	}
+	o := &Object{}
+	for decoder.More() {
+		token, err := decoder.Token()
+		if err != nil {
+			return nil, err
+		}
+		var value json.RawMessage
+		if err := decoder.Decode(&value); err != nil {
+			return nil, err
+		}
+		key, _ := token.(string)
+		o.put(key, value)
+	}
+	return o, nil
+}
+
+// Explain words an error of package json for someone who has only the file.
+func Explain(err error) error {
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Errorf("invalid JSON at byte %d: %w", syntax.Offset, err)
+	}
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		if mismatch.Field == "" {
+			return fmt.Errorf("a JSON %s is not allowed there", mismatch.Value)
+		}
+		return fmt.Errorf("%s cannot be a JSON %s", mismatch.Field, mismatch.Value)
+	}
+	return err
+}
+
+func (o *Object) put(key string, value json.RawMessage) {
+	if o.values == nil {
+		o.values = map[string]json.RawMessage{}
+	}
+	if _, ok := o.values[key]; !ok {
+		o.keys = append(o.keys, key)
+	}
+	o.values[key] = value
+}
+
+func (o *Object) raw(key string) json.RawMessage {
+	if o == nil {
+		return nil
+	}
+	return o.values[key]
+}
+
+// Keys returns the keys in order.
+func (o *Object) Keys() []string {
+	if o == nil {
+		return nil
+	}
+	return slices.Clone(o.keys)
+}
+
+// Has reports whether key is present and not null.
+func (o *Object) Has(key string) bool {
+	return o.raw(key) != nil && string(o.raw(key)) != "null"
+}
+
+// Child returns a copy of the object under key, or nil.
+func (o *Object) Child(key string) *Object {
+	child, _ := parseValid(o.raw(key))
+	return child
+}
+
+// Get returns the value under key, or the zero value if it is not a T.
+func Get[T any](o *Object, key string) T {
+	var value, zero T
+	if json.Unmarshal(o.raw(key), &value) != nil {
+		return zero
+	}
+	return value
+}
+
+// Decode fills the struct that v points to.
+func (o *Object) Decode(v any) error {
+	data, err := o.MarshalJSON()
+	if err != nil {
+		return err
+	}
+	return Explain(json.Unmarshal(data, v))
+}
+
+// Clone returns a copy that is never nil.
+func (o *Object) Clone() *Object {
+	clone := &Object{}
+	for _, key := range o.Keys() {
+		clone.put(key, o.values[key])
+	}
+	return clone
+}
+
+// Set replaces the value under key, or appends it.
+func (o *Object) Set(key string, value any) error {
+	data, err := marshal(value)
+	if err == nil {
+		o.put(key, data)
+	}
+	return err
+}
+
+// Delete removes key.
+func (o *Object) Delete(key string) {
+	delete(o.values, key)
+	o.keys = slices.DeleteFunc(o.keys, func(k string) bool { return k == key })
+}
+
+// MarshalJSON implements json.Marshaler.
+func (o *Object) MarshalJSON() ([]byte, error) {
+	data := []byte{'{'}
+	for i, key := range o.Keys() {
+		quoted, err := marshal(key)
+		if err != nil {
+			return nil, err
+		}
+		if i > 0 {
+			data = append(data, ',')
+		}
+		data = append(append(append(data, quoted...), ':'), o.values[key]...)
+	}
+	return append(data, '}'), nil
+}
+
+func marshal(value any) ([]byte, error) {
+	var buffer bytes.Buffer
+	encoder := json.NewEncoder(&buffer)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(value)
+	return bytes.TrimSpace(buffer.Bytes()), err
+}
+
+// Format returns value as the text of a file, indented as transformers does.
+func Format(value any) ([]byte, error) {
+	compact, err := marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	var buffer bytes.Buffer
+	if err := json.Indent(&buffer, compact, "", "  "); err != nil {
+		return nil, err
+	}
+	buffer.WriteByte('\n')
+	return restoreLiterals(buffer.Bytes()), nil
+}
+
+// Float returns a finite x as a number that Python reads as a float, not an int.
+func Float(x float64) json.Number {
+	text := strconv.FormatFloat(x, 'g', -1, 64)
+	if !strings.ContainsAny(text, ".e") {
+		text += ".0"
+	}
+	return json.Number(text)
+}

@@ -1,0 +1,90 @@
+package layout
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+)
+
+// maxExperts is far above the 1024 of the largest models.
+const maxExperts = 1 << 14
+
+// expertAxes says, for the model types whose fused experts can be split,
+// whether they may be stored [experts, outputs, inputs] and [experts, inputs,
+// outputs]. In all of them the gate is the first half of the outputs.
+var expertAxes = map[string]struct{ upright, transposed bool }{
+	"qwen3_5_moe":  {upright: true},
+	"llama4":       {transposed: true},
+	"qwen3_vl_moe": {upright: true, transposed: true},
+}
+
+func (m *Model) family() string { return strings.TrimSuffix(m.Hints.TextType, "_text") }
+
+// NeedsFusedExperts reports whether transformers can load this type of model
+// only with its experts fused.
+func (m *Model) NeedsFusedExperts() bool { return expertAxes[m.family()].transposed }
+
+// IsGPTOSS reports whether the model has gpt-oss's interleaved experts.
+func (m *Model) IsGPTOSS() bool {
+	return m.Layout == GPTOSS || m.Hints.TextType == "gpt_oss" || m.Hints.ModelType == "" &&
+		slices.ContainsFunc(m.Entries, func(e *Entry) bool { return strings.HasSuffix(e.Name, ".experts.gate_up_proj_bias") })
+}
+
+// SplitExperts views fused experts as the linear layers that loaders expect in
+// a quantized model.
+func (m *Model) SplitExperts(e *Entry) ([]weight.Part, error) {
+	module := role.Module(e.Name)
+	parent, own := role.Split(module)
+	_, known := expertAxes[m.family()]
+	if !known {
+		return nil, fmt.Errorf("the axes of fused experts are not known for model type %q", cmp.Or(m.Hints.ModelType, "none"))
+	}
+	if own != "gate_up_proj" && own != "down_proj" || e.Quantized != nil || len(e.Shape) != 3 || e.Shape[0] > maxExperts {
+		return nil, fmt.Errorf("fused experts of this name and of shape %v are not handled", e.Shape)
+	}
+	transposed, err := m.expertsTransposed(parent, e.Name[len(module):])
+	if err != nil {
+		return nil, err
+	}
+	var parts []weight.Part
+	for i := range e.Shape[0] {
+		prefix, matrix := parent+"."+strconv.Itoa(i), e.Expert(i, transposed)
+		if half := matrix.Rows / 2; own == "gate_up_proj" {
+			parts = append(parts,
+				weight.Part{Name: prefix + ".gate_proj.weight", Matrix: matrix.Band(0, half)},
+				weight.Part{Name: prefix + ".up_proj.weight", Matrix: matrix.Band(half, half)})
+		} else {
+			parts = append(parts, weight.Part{Name: prefix + ".down_proj.weight", Matrix: matrix})
+		}
+	}
+	for _, part := range parts {
+		if m.Entry(part.Name) != nil {
+			return nil, fmt.Errorf("its part %s is also stored by itself", part.Name)
+		}
+	}
+	return parts, nil
+}
+
+// expertsTransposed tells the axes from the two shapes, which fit only one way.
+func (m *Model) expertsTransposed(parent, suffix string) (bool, error) {
+	gateUp, down := m.Entry(parent+".gate_up_proj"+suffix), m.Entry(parent+".down_proj"+suffix)
+	if gateUp == nil || down == nil || len(gateUp.Shape) != 3 || len(down.Shape) != 3 {
+		return false, fmt.Errorf("%s needs both gate_up_proj and down_proj, of rank 3", parent)
+	}
+	if len(m.Under(parent+".")) != 2 {
+		return false, fmt.Errorf("%s has tensors besides its two weights, which cannot be split", parent)
+	}
+	g, d, axes := gateUp.Shape, down.Shape, expertAxes[m.family()]
+	switch {
+	case g[0] == d[0] && axes.upright && g[2] == d[1] && g[1] == 2*d[2]:
+		return false, nil
+	case g[0] == d[0] && axes.transposed && g[1] == d[2] && g[2] == 2*d[1]:
+		return true, nil
+	}
+	return false, fmt.Errorf("the shapes %v and %v are not those of %s experts", g, d, m.family())
+}

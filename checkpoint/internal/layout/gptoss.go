@@ -1,0 +1,92 @@
+package layout
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+)
+
+// gptossDecoder reads MXFP4 experts; nothing else is quantized in this layout.
+type gptossDecoder struct{}
+
+func readGPTOSS(m *Model) (decoder, error) {
+	m.Layout = GPTOSS
+	return gptossDecoder{}, nil
+}
+
+func (gptossDecoder) decode(*layer) error { return errNotDeclared }
+
+func (gptossDecoder) disagreement(string, bool) string { return "" }
+
+// cutPart takes "_blocks" off a name, or ".blocks" in the reference
+// implementation's files, and likewise for scales.
+func cutPart(name, part string) (stem string, ok bool) {
+	stem, ok = strings.CutSuffix(name, part)
+	return stem, ok && (strings.HasSuffix(stem, "_") || strings.HasSuffix(stem, "."))
+}
+
+func isExpertPart(t *weight.Tensor) bool {
+	_, blocks := cutPart(t.Name, "blocks")
+	_, scales := cutPart(t.Name, "scales")
+	return blocks || scales
+}
+
+// expertScales returns the scales of a tensor of blocks, or nil if t is not one.
+func (m *Model) expertScales(t *weight.Tensor) *weight.Tensor {
+	if stem, ok := cutPart(t.Name, "blocks"); ok && t.DType.Bits() <= 8 {
+		return m.Tensor(stem + "scales")
+	}
+	return nil
+}
+
+func (r *reader) readExperts(blocks *weight.Tensor) {
+	stem, _ := cutPart(blocks.Name, "blocks")
+	scales := r.expertScales(blocks)
+	l := &layer{reader: r, codes: blocks, parts: []*weight.Tensor{scales}}
+	e := &Entry{Name: stem[:len(stem)-1]}
+	shape := blocks.Shape
+	if len(shape) != 4 || shape[3] != 16 || blocks.Size == 0 || blocks.DType != dtype.Uint8 {
+		l.finish(e, fmt.Errorf("%s is %v of shape %v, need uint8 of [experts outputs inputs/32 16]", blocks.Name, blocks.DType, shape))
+		return
+	}
+	if !slices.Equal(scales.Shape, shape[:3]) || !slices.Contains(exponentScales, scales.DType) {
+		l.finish(e, fmt.Errorf("%s is %v of shape %v, need uint8 of %v", scales.Name, scales.DType, scales.Shape, shape[:3]))
+		return
+	}
+	rows, cols := shape[0]*shape[1], shape[2]*32
+	l.matrix = weight.Matrix{Rows: rows, Cols: cols, Data: weight.NewGrid(blocks, rows)}
+	l.useScales(scaled(dtype.E2M1, [2]int{1, 32}), scales, rows)
+	e.Shape = []int{shape[0], shape[1], cols}
+	if e.Transposed = strings.HasSuffix(stem, "_"); e.Transposed {
+		e.Shape = []int{shape[0], cols, shape[1]}
+	}
+	l.finish(e, nil)
+}
+
+var gptossEncoder = encoder{
+	name: GPTOSS,
+	recipe: func(f *Format) {
+		f.Spec = recipe.Spec{
+			Name: "modelopt_mxfp4", Elem: dtype.E2M1, Block: f.Spec.Block, ScaleFormat: dtype.E8M0,
+			Rule: recipe.RoundUp, TiesToZero: true,
+		}
+	},
+	store: func(_ *Format, s *Stored) {
+		m := &s.Matrix
+		m.Data = weight.NewGrid(s.add("_blocks", dtype.Uint8, s.experts, m.Rows/s.experts, m.Cols/32, 16), m.Rows)
+		s.addScales("_scales", dtype.Uint8, s.experts, m.Rows/s.experts, m.Cols/32)
+	},
+	settings: func(_ *Format, m *Modules) any {
+		list := []string{"model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"}
+		for _, name := range m.Skipped {
+			if strings.HasSuffix(name, ".experts") {
+				list = append(list, name)
+			}
+		}
+		return map[string]any{"quant_method": "mxfp4", "modules_to_not_convert": list}
+	},
+}

@@ -1,0 +1,163 @@
+package layout
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+)
+
+// Scheme is a way to quantize weights, whatever the layout.
+type Scheme struct {
+	Name, Description string
+	Aliases           []string // those that end in A16 leave activations alone
+	Layouts           []string // the first is the default
+	Bits              float64
+
+	preset string // the recipe, unless the layout has its own
+	elem   dtype.Type
+	block  [2]int
+}
+
+// The names of the layouts.
+const (
+	Dense             = "dense"
+	CompressedTensors = "compressed-tensors"
+	FP8               = "fp8"
+	FBGEMM            = "fbgemm"
+	GPTOSS            = "gpt-oss"
+	BitNet            = "bitnet"
+	ComfyUI           = "comfyui"
+	ModelOpt          = "modelopt"
+)
+
+// Schemes lists what can be written. The first that a layout can store is its default.
+var Schemes = []*Scheme{
+	{
+		Name: "fp8", Description: "E4M3 with a scale per output channel; dynamic FP8 activations",
+		Aliases: []string{"FP8_DYNAMIC"}, Layouts: []string{CompressedTensors, FBGEMM}, Bits: 8,
+		preset: "ct_fp8", elem: dtype.E4M3FN, block: [2]int{1, 0},
+	}, {
+		Name: "fp8-block", Description: "E4M3 with a scale per 128x128 tile, as DeepSeek; dynamic FP8 activations",
+		Aliases: []string{"FP8_BLOCK"}, Layouts: []string{CompressedTensors, FP8}, Bits: 8,
+		preset: "ct_fp8", elem: dtype.E4M3FN, block: [2]int{128, 128},
+	}, {
+		Name: ue8m0Scheme, Description: "fp8-block with scales rounded up to powers of two",
+		Layouts: []string{FP8}, Bits: 8,
+		preset: "ct_fp8", elem: dtype.E4M3FN, block: [2]int{128, 128},
+	}, {
+		Name: "fp8-tensor", Description: "E4M3 with one scale per tensor; dynamic FP8 activations",
+		Layouts: []string{CompressedTensors, ComfyUI}, Bits: 8,
+		preset: "ct_fp8", elem: dtype.E4M3FN,
+	}, {
+		Name: "int8", Description: "8-bit integers with a scale per output channel; dynamic INT8 activations",
+		Aliases: []string{"W8A8"}, Layouts: []string{CompressedTensors}, Bits: 8,
+		preset: "ct_int8", elem: dtype.Int8, block: [2]int{1, 0},
+	}, {
+		Name: "int4", Description: "4-bit integers with a scale per group of 128; weights only",
+		Aliases: []string{"W4A16"}, Layouts: []string{CompressedTensors}, Bits: 4.125,
+		preset: "ct_int4", elem: dtype.Int4, block: [2]int{1, 128},
+	}, {
+		Name: "int4-asym", Description: "int4 with a zero point per group; weights only",
+		Aliases: []string{"W4A16_ASYM"}, Layouts: []string{CompressedTensors}, Bits: 4.15625,
+		preset: "ct_int4_asym", elem: dtype.Int4, block: [2]int{1, 128},
+	}, {
+		Name: "mxfp8", Description: "E4M3 with a power-of-two scale per group of 32; dynamic MXFP8 activations",
+		Aliases: []string{"MXFP8A16"}, Layouts: []string{CompressedTensors}, Bits: 8.25,
+		preset: "ct_mx", elem: dtype.E4M3FN, block: [2]int{1, 32},
+	}, {
+		Name: "mxfp4", Description: "E2M1 with a power-of-two scale per group of 32; dynamic MXFP4 activations",
+		Aliases: []string{"MXFP4A16"}, Layouts: []string{CompressedTensors, GPTOSS}, Bits: 4.25,
+		preset: "ct_mx", elem: dtype.E2M1, block: [2]int{1, 32},
+	}, {
+		Name: "nvfp4", Description: "E2M1 with an E4M3 scale per group of 16 and a global scale; weights only",
+		Aliases: []string{"NVFP4A16"}, Layouts: []string{CompressedTensors}, Bits: 4.5,
+		preset: "nvfp4_ct", elem: dtype.E2M1, block: [2]int{1, 16},
+	}, {
+		Name: "ternary", Description: "-1, 0 or 1 with one scale per tensor; only for models trained that way",
+		Layouts: []string{BitNet}, Bits: 2,
+		preset: "bitnet_weight", elem: dtype.Ternary,
+	},
+}
+
+const ue8m0Scheme = "fp8-block-ue8m0"
+
+// calibrated maps schemes that cannot be made from weights alone to the nearest that can.
+var calibrated = map[string]string{
+	"fp8-static": "fp8-tensor", "w8a8-static": "int8", "int8-static": "int8", "smoothquant": "int8",
+	"nvfp4-static": "nvfp4", "nvfp4a4": "nvfp4", "w4a4": "nvfp4", "gptq": "int4", "awq": "int4-asym",
+}
+
+func fold(name string) string { return strings.ReplaceAll(strings.ToLower(name), "_", "-") }
+
+// FindScheme returns the scheme with that name or alias, in any letter case.
+func FindScheme(name string) (*Scheme, error) {
+	var known []string
+	for _, s := range Schemes {
+		if fold(name) == s.Name || slices.ContainsFunc(s.Aliases, func(alias string) bool { return fold(alias) == fold(name) }) {
+			return s, nil
+		}
+		known = append(known, s.Name)
+	}
+	if nearest, ok := calibrated[fold(name)]; ok {
+		return nil, fmt.Errorf("scheme %q needs calibration data run through the model, so it cannot be made from weights alone; the nearest is %s", name, nearest)
+	}
+	return nil, fmt.Errorf("unknown scheme %q, need one of %s", name, strings.Join(known, ", "))
+}
+
+// Grouped reports whether the user may choose the size of the groups.
+func (s *Scheme) Grouped() bool { return s.elem == dtype.Int4 }
+
+// SchemeOf returns the scheme of a recipe that was read from a file, or nil.
+func SchemeOf(spec *recipe.Spec) *Scheme {
+	for _, s := range Schemes {
+		own := s.spec()
+		if s.Grouped() && spec.Block[0] == 1 && spec.Block[1] > 0 {
+			own.Block = spec.Block
+		}
+		if s.Name == "fp8-block" && isPow2(spec) {
+			continue
+		}
+		if sameGrid(&own, spec) && (own.ScaleFormat != dtype.E8M0 || isPow2(spec)) {
+			return s
+		}
+	}
+	return nil
+}
+
+func (s *Scheme) spec() recipe.Spec {
+	spec := preset(s.preset)
+	spec.Elem, spec.Block = s.elem, s.block
+	return spec
+}
+
+// preset returns a recipe that is known to exist.
+func preset(name string) recipe.Spec {
+	spec, _ := recipe.Preset(name)
+	return spec
+}
+
+// sameGrid reports whether codes of one recipe mean the same under the other.
+func sameGrid(a, b *recipe.Spec) bool {
+	return a.Elem == b.Elem && a.Block == b.Block && a.TwoLevel() == b.TwoLevel() && (a.Rule == recipe.MinMax) == (b.Rule == recipe.MinMax)
+}
+
+func isPow2(spec *recipe.Spec) bool { return spec.Pow2 || spec.ScaleFormat == dtype.E8M0 }
+
+// describe names the format of a recipe that was read from a file.
+func describe(spec *recipe.Spec) string {
+	s := SchemeOf(spec)
+	switch {
+	case s != nil && s.block != spec.Block:
+		return fmt.Sprintf("%s-g%d", s.Name, spec.Block[1])
+	case s != nil:
+		return s.Name
+	case spec.PerTensor():
+		return spec.Elem.String() + "-tensor"
+	case spec.Block[1] == 0:
+		return spec.Elem.String() + "-channel"
+	}
+	return fmt.Sprintf("%v-%dx%d", spec.Elem, spec.Block[0], spec.Block[1])
+}

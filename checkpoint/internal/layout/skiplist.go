@@ -1,0 +1,147 @@
+package layout
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// Limits on the regular expressions of a config, which each layer is matched against.
+const (
+	maxPatterns     = 2000
+	maxPatternBytes = 1 << 18
+)
+
+// nameList matches modules against a list in a config.
+type nameList struct {
+	key      string
+	names    map[string]bool
+	patterns []*regexp.Regexp
+	whole    bool // an entry matches a whole name, not a parent or an ending too
+	partial  bool // some patterns are beyond package regexp, such as look-aheads
+}
+
+// newNameList reads a list whose entries pattern turns into a regular
+// expression, or into "" if they are plain names.
+func newNameList(key string, entries []string, pattern func(string) string) (*nameList, error) {
+	l := &nameList{key: key, names: make(map[string]bool, len(entries))}
+	var sources []string
+	size := 0
+	for _, entry := range entries {
+		if source := pattern(entry); source != "" {
+			sources, size = append(sources, source), size+len(source)
+		} else {
+			l.names[entry] = true
+		}
+	}
+	if len(sources) > maxPatterns || size > maxPatternBytes {
+		return nil, fmt.Errorf("%s has %d patterns of %d bytes, above the limit of %d or %d bytes", key, len(sources), size, maxPatterns, maxPatternBytes)
+	}
+	for _, source := range sources {
+		// Counted repeats could multiply the size of the program.
+		if compiled, err := regexp.Compile(source); err == nil && !longRepeat.MatchString(source) {
+			l.patterns = append(l.patterns, compiled)
+		} else {
+			l.partial = true
+		}
+	}
+	return l, nil
+}
+
+var longRepeat = regexp.MustCompile(`\{\d*,?\d\d|\{\d\d|\)\{`)
+
+// transformersPattern reads an entry of modules_to_not_convert.
+func transformersPattern(entry string) string {
+	if !strings.ContainsAny(entry, `*+?[]()|\^$`) {
+		return ""
+	}
+	return `^(?:` + entry + `)(?:\.|$)`
+}
+
+// catches reports whether every loader would match the module.
+func (l *nameList) catches(module string) bool {
+	if l.names[module] {
+		return true
+	}
+	for i := range len(module) {
+		if !l.whole && module[i] == '.' && (l.names[module[:i]] || l.names[module[i+1:]]) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(l.patterns, func(p *regexp.Regexp) bool { return p.MatchString(module) })
+}
+
+// mayCatch reports whether some loader might: they differ on parts of names,
+// and add or drop a leading "model" or "language_model".
+func (l *nameList) mayCatch(module string) bool {
+	if l.partial || l.catches(module) || l.catches("model."+module) {
+		return true
+	}
+	if rest, ok := strings.CutPrefix(module, "language_model.model."); ok && l.catches("model.language_model."+rest) {
+		return true
+	}
+	parts := strings.Split(module, ".")
+	return !l.whole && slices.ContainsFunc(parts, func(part string) bool { return l.names[part] })
+}
+
+// disagreement implements decoder for a skip list.
+func (l *nameList) disagreement(module string, quantized bool) string {
+	switch {
+	case quantized && l.catches(module):
+		return fmt.Sprintf("it is quantized, but the config's %s tells loaders that it is not", l.key)
+	case !quantized && !l.mayCatch(module):
+		return fmt.Sprintf("it is not quantized, but is missing from the config's %s", l.key)
+	}
+	return ""
+}
+
+// Modules lists the linear layers of a checkpoint that is being written.
+type Modules struct {
+	Quantized []string // sorted
+	Skipped   []string // sorted
+	// Towers are parents of skipped layers only, which loaders may rename.
+	Towers []string
+}
+
+// notConverted returns the skip list for transformers, which takes an entry as
+// a pattern for the start of a name or as its ending. An entry that would catch
+// a quantized layer, as mlp.gate does mlp.gate_proj, is anchored at both ends.
+func (m *Modules) notConverted() []string {
+	skipped := make(map[string]bool, len(m.Skipped))
+	lengths := map[int]bool{}
+	for _, name := range m.Skipped {
+		skipped[name], lengths[len(name)] = true, true
+	}
+	greedy := map[string]bool{}
+	for _, name := range m.Quantized {
+		for n := range lengths {
+			if n >= len(name) {
+				continue
+			}
+			for _, part := range [...]string{name[:n], name[len(name)-n:]} {
+				if skipped[part] {
+					greedy[part] = true
+				}
+			}
+		}
+	}
+	list := make([]string, 0, len(m.Skipped))
+	for _, name := range m.Skipped {
+		if greedy[name] || transformersPattern(name) != "" {
+			name = "^" + regexp.QuoteMeta(name) + "$"
+		}
+		list = append(list, name)
+	}
+	return append(list, m.towerPatterns("")...)
+}
+
+// towerPatterns match the towers wherever a loader puts them: transformers
+// moves "visual" to "model.visual", and vLLM the other way.
+func (m *Modules) towerPatterns(prefix string) []string {
+	var patterns []string
+	for _, tower := range m.Towers {
+		patterns = append(patterns, prefix+`(.*\.)?`+regexp.QuoteMeta(tower)+`(\..*)?$`)
+	}
+	return patterns
+}

@@ -1,0 +1,251 @@
+// Package stage makes a checkpoint appear whole or not at all, and keeps the
+// finished shards of an interrupted run for the next.
+//
+// The work is done in a hidden folder beside the destination:
+//
+//	lock          held by the run that owns the folder
+//	plan          the fingerprint of the source and the settings
+//	N.shard       shard N, perhaps unfinished
+//	N.done        the stamp of a finished shard, then the caller's note
+//	out           the checkpoint being put together, which one rename publishes
+//	old           the previous destination, where two cannot be swapped at once
+package stage
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/internal/filelock"
+)
+
+// Stage is a locked work folder.
+type Stage struct {
+	target   *Target
+	dst, dir string
+	lock     *os.File
+}
+
+// Begin takes the work folder for a target. Shards left by a run with another
+// fingerprint are removed.
+func Begin(t *Target, fingerprint string) (*Stage, error) {
+	dst, err := t.Check()
+	if err != nil {
+		return nil, err
+	}
+	s := &Stage{target: t, dst: dst, dir: workFolder(dst)}
+	if err := s.acquire(); err != nil {
+		return nil, err
+	}
+	if err := s.prepare(fingerprint); err != nil {
+		return nil, errors.Join(err, s.Close(true))
+	}
+	return s, nil
+}
+
+func (s *Stage) path(name string) string { return filepath.Join(s.dir, name) }
+
+func (s *Stage) acquire() error {
+	// A run that is ending may remove the folder or its lock between any two steps.
+	for range 100 {
+		if err := os.MkdirAll(s.dir, 0o777); err != nil {
+			return fmt.Errorf("cannot write beside the destination %s: %w", s.target.Path, err)
+		}
+		if stat, err := os.Lstat(s.dir); err == nil && !stat.IsDir() {
+			return fmt.Errorf("%s is in the way; remove it", s.dir)
+		}
+		lock, err := os.OpenFile(s.path("lock"), os.O_RDWR|os.O_CREATE, 0o666)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		if errors.Is(filelock.Try(lock), filelock.ErrHeld) {
+			return errors.Join(fmt.Errorf("another run is writing %s", s.target.Path), lock.Close())
+		}
+		held, heldErr := lock.Stat()
+		named, namedErr := os.Stat(s.path("lock"))
+		if heldErr == nil && namedErr == nil && os.SameFile(held, named) {
+			s.lock = lock
+			return nil
+		}
+		if err := lock.Close(); err != nil {
+			return err
+		}
+	}
+	return fmt.Errorf("cannot lock %s", s.dir)
+}
+
+func (s *Stage) prepare(fingerprint string) error {
+	if exists(s.path("old")) && !exists(s.dst) { // a run was killed between two renames
+		if err := os.Rename(s.path("old"), s.dst); err != nil {
+			return err
+		}
+	}
+	if _, err := s.target.Check(); err != nil { // another run may have finished meanwhile
+		return err
+	}
+	previous, _ := os.ReadFile(s.path("plan"))
+	if err := s.sweep(string(previous) == fingerprint); err != nil {
+		return err
+	}
+	return os.WriteFile(s.path("plan"), []byte(fingerprint), 0o666)
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
+}
+
+// sweep empties the folder but for the lock and, if asked, finished shards.
+func (s *Stage) sweep(keepFinished bool) error {
+	entries, err := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		name := entry.Name()
+		stem := strings.TrimSuffix(name, filepath.Ext(name))
+		finished := exists(s.path(stem+".done")) && exists(s.path(stem+".shard"))
+		onlyCopy := name == "old" && !exists(s.dst)
+		if name != "lock" && !onlyCopy && (!keepFinished || !finished && name != "plan") {
+			err = errors.Join(err, os.RemoveAll(s.path(name)))
+		}
+	}
+	return err
+}
+
+// Close gives up the work folder. It is removed unless keepFinished is set and
+// it holds finished shards.
+func (s *Stage) Close(keepFinished bool) error {
+	err := s.sweep(keepFinished && s.HasFinished())
+	// Removing the lock while holding it keeps others out; Windows does not allow that.
+	stuck := os.Remove(s.path("lock")) != nil
+	err = errors.Join(err, s.lock.Close())
+	if stuck {
+		_ = os.Remove(s.path("lock"))
+	}
+	_ = os.Remove(s.dir) // fails if shards are kept, or another run has moved in
+	return err
+}
+
+// HasFinished reports whether the folder holds a finished shard.
+func (s *Stage) HasFinished() bool {
+	entries, _ := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if stem, ok := strings.CutSuffix(entry.Name(), ".done"); ok && exists(s.path(stem+".shard")) {
+			return true
+		}
+	}
+	return false
+}
+
+// Folder returns the path of the work folder.
+func (s *Stage) Folder() string { return s.dir }
+
+func (s *Stage) shard(i int) string { return s.path(strconv.Itoa(i) + ".shard") }
+func (s *Stage) done(i int) string  { return s.path(strconv.Itoa(i) + ".done") }
+
+// Finished returns the note of shard i, if it was finished and not touched since.
+func (s *Stage) Finished(i int) (note []byte, ok bool) {
+	record, readErr := os.ReadFile(s.done(i))
+	stamp, stampErr := Stamp(s.shard(i))
+	if readErr != nil || stampErr != nil {
+		return nil, false
+	}
+	return bytes.CutPrefix(record, []byte(stamp+"\n"))
+}
+
+// WriteShard has write fill shard i, and records it as finished with a note.
+func (s *Stage) WriteShard(i int, write func(*os.File) (note []byte, err error)) error {
+	if err := errors.Join(os.RemoveAll(s.done(i)), os.RemoveAll(s.shard(i))); err != nil {
+		return err
+	}
+	var note []byte
+	if err := create(s.shard(i), func(file *os.File) (err error) {
+		note, err = write(file)
+		return err
+	}); err != nil {
+		return err
+	}
+	stamp, err := Stamp(s.shard(i))
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(s.done(i), append([]byte(stamp+"\n"), note...), 0o666)
+}
+
+// create makes a new file, and has it on disk before it returns.
+func create(path string, write func(*os.File) error) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+	if err != nil {
+		return err
+	}
+	if err = write(file); err == nil {
+		err = file.Sync()
+	}
+	return errors.Join(err, file.Close())
+}
+
+// Add puts a file of the given slash-separated name in the checkpoint.
+func (s *Stage) Add(name string, content io.Reader) error {
+	return create(filepath.Join(s.path("out"), filepath.FromSlash(name)), func(file *os.File) error {
+		_, err := io.Copy(file, content)
+		return err
+	})
+}
+
+// Commit names the finished shards and publishes the checkpoint.
+func (s *Stage) Commit(shards []string) error {
+	out := s.shard(0)
+	if !s.target.IsFile {
+		out = s.path("out")
+		for i, name := range shards {
+			path := filepath.Join(out, filepath.FromSlash(name))
+			if err := os.MkdirAll(filepath.Dir(path), 0o777); err != nil {
+				return err
+			}
+			if err := os.Rename(s.shard(i), path); err != nil {
+				return err
+			}
+		}
+		syncFolder(out)
+	}
+	if err := s.publish(out); err != nil {
+		return err
+	}
+	syncFolder(filepath.Dir(s.dst))
+	return nil
+}
+
+func (s *Stage) publish(out string) error {
+	switch {
+	case !exists(s.dst):
+		return os.Rename(out, s.dst)
+	case !s.target.Force:
+		return s.target.errExists()
+	case swap(out, s.dst):
+		return nil
+	}
+	if err := os.Rename(s.dst, s.path("old")); err != nil {
+		return err
+	}
+	if err := os.Rename(out, s.dst); err != nil {
+		return errors.Join(err, os.Rename(s.path("old"), s.dst))
+	}
+	return nil
+}
+
+// syncFolder makes renames last through a power cut, on systems that can.
+func syncFolder(path string) {
+	if dir, err := os.Open(path); err == nil {
+		_, _ = dir.Sync(), dir.Close()
+	}
+}

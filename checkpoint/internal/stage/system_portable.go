@@ -1,0 +1,21 @@
+//go:build !linux && !darwin
+
+package stage
+
+import (
+	"fmt"
+	"os"
+)
+
+// Stamp returns text that changes whenever the file does.
+func Stamp(path string) (string, error) {
+	stat, err := os.Stat(path)
+	if err != nil {
+		return "", err
+	}
+	return fmt.Sprint(stat.Size(), stat.ModTime().UnixNano()), nil
+}
+
+func isMountPoint(string) bool { return false }
+
+func swap(_, _ string) bool { return false }

@@ -1,0 +1,37 @@
+//go:build linux || darwin
+
+package stage
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// Stamp returns text that changes whenever the file does.
+func Stamp(path string) (string, error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(path, &stat); err != nil {
+		return "", &fs.PathError{Op: "stat", Path: path, Err: err}
+	}
+	return fmt.Sprint(stat.Size, stat.Ino, stat.Mtim.Nano(), stat.Ctim.Nano()), nil
+}
+
+// IsFull reports whether err means that the disk or a quota is full.
+func IsFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
+
+func freeSpace(dir string) (free uint64, known bool) {
+	var stat unix.Statfs_t
+	if unix.Statfs(dir, &stat) != nil || stat.Blocks == 0 { // some network mounts report no sizes
+		return 0, false
+	}
+	return stat.Bavail * uint64(stat.Bsize), true
+}
+
+func isMountPoint(dir string) bool {
+	var self, parent unix.Stat_t
+	return unix.Stat(dir, &self) == nil && unix.Stat(filepath.Dir(dir), &parent) == nil && self.Dev != parent.Dev
+}

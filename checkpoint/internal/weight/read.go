@@ -1,0 +1,108 @@
+package weight
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+// Scratch is working memory that grows to the largest size asked of it.
+type Scratch []byte
+
+// Get returns size bytes of any content.
+func (s *Scratch) Get(size int) []byte {
+	if size > len(*s) {
+		*s = shapes.Alloc(max(size, len(*s)+len(*s)/2))
+	}
+	return (*s)[:size]
+}
+
+// ReadDense fills dst with a tile of a dense matrix.
+func (m *Matrix) ReadDense(dst []byte, t Tile, scratch *Scratch) error {
+	width := m.DType().Bits() / 8
+	if !m.Transposed {
+		return m.Data.read(dst, t.Row, t.Rows, int64(t.Col)*int64(width))
+	}
+	stored := scratch.Get(len(dst))
+	if err := m.Data.read(stored, t.Col, t.Cols, int64(t.Row)*int64(width)); err != nil {
+		return err
+	}
+	transpose(dst, stored, t.Cols, t.Rows, width)
+	return nil
+}
+
+// ReadPlanes fills planes of the sizes that engine.Sizes gives. The tile must
+// start on a block boundary, or lie within one row of blocks.
+func (m *Matrix) ReadPlanes(dst *engine.Planes, t Tile, scratch *Scratch) error {
+	if err := m.readCodes(dst.Codes, t, scratch); err != nil {
+		return err
+	}
+	grid := t.blocks(m.Spec.Block)
+	dst.ScaleType, dst.Global = m.ScaleType, 0
+	if m.Scales.Tensor == nil {
+		Encode(m.ScaleType, dst.Scales[:0], 1)
+		return nil
+	}
+	if err := m.Scales.read(dst.Scales, grid.Row, grid.Rows, int64(grid.Col)*int64(m.ScaleType.Bits()/8)); err != nil {
+		return err
+	}
+	if m.ZeroPoints.Tensor != nil {
+		first, end := grid.Row/8, shapes.CeilDiv(grid.Row+grid.Rows, 8)
+		words := scratch.Get((end - first) * grid.Cols * 4)
+		if err := m.ZeroPoints.read(words, first, end-first, int64(grid.Col)*4); err != nil {
+			return err
+		}
+		unpackZeroPoints(dst.ZeroPoints, words, grid.Row%8, grid.Cols)
+	}
+	if m.Global == nil {
+		return nil
+	}
+	global := scratch.Get(int(m.Global.Size))
+	if err := m.Global.File.ReadAt(m.Global.Name, global, 0); err != nil {
+		return fmt.Errorf("reading the global scale: %w", err)
+	}
+	dst.Global = Decode(m.Global.DType, global, 0)
+	return nil
+}
+
+func (m *Matrix) readCodes(dst []byte, t Tile, scratch *Scratch) error {
+	if m.Packing == Quarters {
+		return m.readQuarters(dst, t, scratch)
+	}
+	err := m.Data.read(dst, t.Row, t.Rows, int64(t.Col/recipe.CodesPerByte(m.Spec.Elem)))
+	if m.Packing == Offset8 {
+		flipSigns(dst)
+	}
+	return err
+}
+
+func (m *Matrix) readQuarters(dst []byte, t Tile, scratch *Scratch) error {
+	quarter, rowBytes := m.Rows/4, shapes.CeilDiv(t.Cols, 4)
+	for done := 0; done < t.Rows; {
+		row := t.Row + done
+		rows := min(t.Rows-done, quarter-row%quarter, max(CacheTile/t.Cols, 1))
+		joined := scratch.Get(rows * t.Cols)
+		if err := m.Data.read(joined, row%quarter, rows, int64(t.Col)); err != nil {
+			return err
+		}
+		for i := range rows {
+			if !splitQuarter(dst[(done+i)*rowBytes:][:rowBytes], joined[i*t.Cols:][:t.Cols], row/quarter) {
+				return fmt.Errorf("row %d holds the code 3, which is not a ternary weight", row+i)
+			}
+		}
+		done += rows
+	}
+	return nil
+}
+
+// TransposeEach transposes in place each rows by cols matrix in data.
+func TransposeEach(data []byte, rows, cols, width int) {
+	original := make([]byte, rows*cols*width)
+	for matrix := range slices.Chunk(data, len(original)) {
+		copy(original, matrix)
+		transpose(matrix, original, rows, cols, width)
+	}
+}

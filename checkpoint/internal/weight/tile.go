@@ -1,0 +1,105 @@
+package weight
+
+import (
+	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+// Tile sizes in elements.
+const (
+	// CacheTile keeps 16-bit values and their codes within a 512 KiB L2 cache
+	// between the read, the arithmetic and the write.
+	CacheTile = 1 << 17
+	// LargeTile is the most that whole rows may take before they are cut.
+	LargeTile = 1 << 20
+)
+
+// MaxGroup is the most rows or columns that a block may span, short of all.
+const MaxGroup = 1 << 12
+
+// Tile is a rectangle of a matrix.
+type Tile struct{ Row, Col, Rows, Cols int }
+
+// Tiling cuts a matrix into tiles of bounded size.
+type Tiling struct {
+	rows, cols         int
+	tileRows, tileCols int
+}
+
+// Cut tiles a matrix that goes from one form to another, aiming at the given
+// size. Tiles hold whole blocks of to, unless a block spans a whole axis that
+// is too long. When to is packed in Quarters, they cover the first quarter.
+func Cut(from, to *Matrix, target int) Tiling {
+	rows, rowStep := to.Rows, 1
+	if to.Spec != nil {
+		rowStep = max(to.Spec.Block[0], 1)
+		if to.Spec.Rule == recipe.MinMax {
+			rowStep = lcm(rowStep, 8)
+		}
+	}
+	if to.Packing == Quarters {
+		rows /= 4
+	}
+	return cut(from, to, rows, rowStep, target)
+}
+
+// CutPair tiles two matrices of one shape that are only read.
+func CutPair(a, b *Matrix) Tiling { return cut(a, b, a.Rows, 1, CacheTile) }
+
+func cut(a, b *Matrix, rows, rowStep, target int) Tiling {
+	t := Tiling{rows: rows, cols: a.Cols}
+	colStep := 8 // a word of 4-bit codes
+	for _, m := range []*Matrix{a, b} {
+		if m.Spec != nil && m.Spec.Block[1] > 0 {
+			colStep = lcm(colStep, m.Spec.Block[1])
+		}
+		if m.Transposed {
+			target = LargeTile // each column costs a system call
+		}
+	}
+	t.tileCols = max(t.cols, 1)
+	if widest := LargeTile / rowStep; t.cols > widest {
+		even := shapes.CeilDiv(t.cols, shapes.CeilDiv(t.cols, widest))
+		t.tileCols = min(shapes.CeilDiv(even, colStep)*colStep, t.cols)
+		target = 0
+	}
+	t.tileRows = max(min(target/t.tileCols/rowStep, shapes.CeilDiv(t.rows, rowStep)), 1) * rowStep
+	return t
+}
+
+func lcm(a, b int) int {
+	x, y := a, b
+	for y != 0 {
+		x, y = y, x%y
+	}
+	return a / x * b
+}
+
+// Across returns the number of tiles side by side.
+func (t Tiling) Across() int { return shapes.CeilDiv(t.cols, t.tileCols) }
+
+// Count returns the number of tiles.
+func (t Tiling) Count() int { return shapes.CeilDiv(t.rows, t.tileRows) * t.Across() }
+
+// Size returns the number of elements in the largest tile.
+func (t Tiling) Size() int { return min(t.tileRows, t.rows) * t.tileCols }
+
+// Tile returns tile i, counting along the rows first.
+func (t Tiling) Tile(i int) Tile {
+	row, col := i/t.Across()*t.tileRows, i%t.Across()*t.tileCols
+	return Tile{Row: row, Col: col, Rows: min(t.tileRows, t.rows-row), Cols: min(t.tileCols, t.cols-col)}
+}
+
+// blocks returns the tile of the scale grid that covers t.
+func (t Tile) blocks(block [2]int) Tile {
+	span := func(start, length, size int) (first, count int) {
+		if size == 0 {
+			return 0, 1
+		}
+		return start / size, shapes.CeilDiv(start+length, size) - start/size
+	}
+	var grid Tile
+	grid.Row, grid.Rows = span(t.Row, t.Rows, block[0])
+	grid.Col, grid.Cols = span(t.Col, t.Cols, block[1])
+	return grid
+}

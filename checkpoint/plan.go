@@ -1,0 +1,102 @@
+package checkpoint
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/plan"
+	"github.com/lowbit-go/lowbit/dtype"
+)
+
+// ErrOptions matches, under errors.Is, the errors that are about the options
+// given and not about the checkpoint.
+var ErrOptions = plan.ErrOptions
+
+// QuantizeOptions says how to quantize. The zero value gives per-channel FP8 in
+// the compressed-tensors layout, unless only another layout fits the model.
+type QuantizeOptions struct {
+	// Scheme and Layout are names from Schemes and Layouts, in any letter case.
+	// One that is empty follows from the other and from the model. A Layout
+	// alone keeps the scheme of a quantized source if it can.
+	Scheme, Layout string
+	// GroupSize replaces the 128 of int4 and int4-asym.
+	GroupSize int
+	// Search picks each block's scale for the least squared error, in place of
+	// the one that fits its largest weight.
+	Search bool
+	// Skip leaves out the layers that match, and Only those that do not. A
+	// pattern is as for path.Match, and matches any run of whole dot-separated
+	// parts of a name. Heads, routers, towers and draft layers are quantized
+	// only if a pattern of Only spells out their name, as "lm_head" does.
+	Skip, Only []string
+}
+
+// Check returns an ErrOptions if the options suit no model at all.
+func (o QuantizeOptions) Check() error { return plan.Options(o).Check() }
+
+// Plan is a conversion that is known to fit its source.
+type Plan struct{ plan *plan.Plan }
+
+// PlanQuantize decides which tensors to quantize and how to store them, and
+// reports every problem that the headers show. The source may itself be
+// quantized: codes that fit the scheme are moved, and others are rounded again.
+func (m *Model) PlanQuantize(o QuantizeOptions) (*Plan, error) {
+	if err := m.check(); err != nil {
+		return nil, err
+	}
+	return wrapPlan(plan.ForQuantize(m.model, plan.Options(o)))
+}
+
+// PlanDequantize plans a dense model of BF16, F16 or F32 values. If t is 0 it is
+// the model's own type, else BF16. If t is another type, tensors of the model's
+// own type are cast to it too.
+func (m *Model) PlanDequantize(t dtype.Type) (*Plan, error) {
+	if err := m.check(); err != nil {
+		return nil, err
+	}
+	return wrapPlan(plan.ForDequantize(m.model, t))
+}
+
+func wrapPlan(p *plan.Plan, err error) (*Plan, error) {
+	if err != nil {
+		return nil, err
+	}
+	return &Plan{p}, nil
+}
+
+// Outline says what Write will do.
+func (p *Plan) Outline() Outline {
+	if p.check() != nil {
+		return Outline{}
+	}
+	source := p.plan
+	o := Outline{
+		Scheme: source.DType.String(), Layout: layout.Dense,
+		Steps:          make([]Step, len(source.Items)),
+		TensorParallel: slices.Clone(source.TensorParallel),
+		OmittedFiles:   append([]string{}, source.Extras.Omitted...),
+		Warnings:       append([]string{}, source.Warnings...),
+	}
+	if f := source.Format; f != nil {
+		o.Scheme, o.Layout = f.Scheme.Name, f.Layout
+	}
+	for _, shard := range source.Model.Shards {
+		o.SourceBytes += shard.File.Size()
+	}
+	for _, shard := range source.Shards {
+		o.OutputBytes += shard.Size
+	}
+	var converted int64
+	for i, it := range source.Items {
+		o.Steps[i] = Step{
+			Name: it.Name, Shape: cloneShape(it.Shape()), Action: Action(it.Action), Reason: it.Reason,
+			SourceBytes: it.SourceBytes(), OutputBytes: it.OutputBytes,
+		}
+		if it.Action != plan.Copy {
+			converted += it.SourceBytes()
+		}
+	}
+	o.ConvertedShare = float64(converted) / float64(cmp.Or(source.Work, 1))
+	return o
+}

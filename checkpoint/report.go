@@ -1,0 +1,147 @@
+package checkpoint
+
+// Summary says what a checkpoint holds, from its headers and config alone.
+type Summary struct {
+	ModelType string `json:"model_type,omitempty"`
+	// Layout is "dense" if nothing is quantized.
+	Layout string `json:"layout"`
+	Shards int    `json:"shards"`
+	// Parameters counts the elements of the model, which excludes scales.
+	Parameters    int64   `json:"parameters"`
+	Bytes         int64   `json:"bytes"`
+	BitsPerWeight float64 `json:"bits_per_weight"`
+	// ByFormat and ByRole each split Bytes, largest share first.
+	ByFormat []Share      `json:"by_format"`
+	ByRole   []Share      `json:"by_role"`
+	Tensors  []TensorInfo `json:"tensors"`
+	Faults   []Fault      `json:"faults"`
+	Warnings []string     `json:"warnings"`
+}
+
+// Share is the part of a checkpoint that has one format or one role.
+type Share struct {
+	Name          string  `json:"name"`
+	Tensors       int     `json:"tensors"`
+	Parameters    int64   `json:"parameters"`
+	Bytes         int64   `json:"bytes"`
+	BitsPerWeight float64 `json:"bits_per_weight"`
+}
+
+// TensorInfo describes a tensor under the name and shape it has when dequantized.
+type TensorInfo struct {
+	Name  string `json:"name"`
+	Shape []int  `json:"shape"`
+	// Format is a scheme such as "nvfp4", or an element format such as "bf16".
+	Format    string `json:"format"`
+	Quantized bool   `json:"quantized"`
+	// Bytes includes scales and other companions.
+	Bytes int64 `json:"bytes"`
+}
+
+// Fault is something that makes a checkpoint wrong, or two checkpoints unlike.
+type Fault struct {
+	Tensor string `json:"tensor"`
+	Cause  string `json:"cause"`
+}
+
+// Outline says what writing a Plan will do.
+type Outline struct {
+	// Scheme is an element format, and Layout is "dense", when dequantizing.
+	Scheme string `json:"scheme"`
+	Layout string `json:"layout"`
+	// SourceBytes and OutputBytes are the sizes of the weight files.
+	SourceBytes int64 `json:"source_bytes"`
+	OutputBytes int64 `json:"output_bytes"`
+	// ConvertedShare is the part of the source's tensor bytes, from 0 to 1,
+	// that is not simply copied.
+	ConvertedShare float64 `json:"converted_share"`
+	// Steps has an entry for each tensor, sorted by name.
+	Steps []Step `json:"steps"`
+	// TensorParallel lists the sizes up to 16 whose slices fall on block boundaries.
+	TensorParallel []int `json:"tensor_parallel,omitempty"`
+	// OmittedFiles lie beside the source's shards and are not carried over.
+	OmittedFiles []string `json:"omitted_files"`
+	Warnings     []string `json:"warnings"`
+}
+
+// Step is what happens to one tensor.
+type Step struct {
+	Name   string `json:"name"`
+	Shape  []int  `json:"shape"`
+	Action Action `json:"action"`
+	// Reason says why a plan that quantizes leaves this tensor out. It is a
+	// short phrase that many tensors share, such as "embedding".
+	Reason      string `json:"reason,omitempty"`
+	SourceBytes int64  `json:"source_bytes"`
+	OutputBytes int64  `json:"output_bytes"`
+}
+
+// Action is a kind of Step.
+type Action string
+
+// The actions.
+const (
+	ActionCopy       Action = "copy"
+	ActionQuantize   Action = "quantize"
+	ActionMove       Action = "move" // the codes go to another layout without being rounded again
+	ActionDequantize Action = "dequantize"
+	ActionCast       Action = "cast" // from one dense format to another
+)
+
+// Report says what writing a Plan did.
+type Report struct {
+	// Outline is the plan's, with the warnings that arose while writing appended.
+	Outline
+	// Errors has an entry for each tensor that was rounded, worst first.
+	Errors []RoundingError `json:"errors"`
+	// Sampled says that Errors were estimated from a sixteenth of each large
+	// tensor. Compare reads everything.
+	Sampled bool `json:"sampled"`
+	// ResumedShards were finished by an earlier, interrupted run.
+	ResumedShards int     `json:"resumed_shards"`
+	Seconds       float64 `json:"seconds"`
+}
+
+// RoundingError is the L2 norm of what quantizing changed in a tensor, over
+// the norm of the tensor.
+type RoundingError struct {
+	Name     string  `json:"name"`
+	Relative float64 `json:"relative_error"`
+}
+
+// Comparison is the result of Compare. All its numbers are finite.
+type Comparison struct {
+	// Tensors are those that both checkpoints hold with one shape and finite
+	// values, worst first.
+	Tensors []Difference `json:"tensors"`
+	// Relative is the error over all of Tensors together.
+	Relative float64 `json:"relative_error"`
+	// Faults lists tensors that are missing from one side, differ in shape,
+	// are not finite, cannot be decoded or are at odds with their config.
+	Faults   []Fault  `json:"faults"`
+	Warnings []string `json:"warnings"`
+}
+
+// Difference is how far a tensor of checkpoint B lies from that of A.
+type Difference struct {
+	Name    string `json:"name"`
+	Shape   []int  `json:"shape"`
+	FormatA string `json:"format_a"`
+	FormatB string `json:"format_b"`
+	// Relative is the L2 norm of B-A over that of A; 1 if only A is all zero.
+	Relative float64 `json:"relative_error"`
+	// Largest is the largest magnitude in B-A.
+	Largest float64 `json:"largest_error"`
+}
+
+// Scheme is a way to quantize weights.
+type Scheme struct {
+	Name        string `json:"name"`
+	Description string `json:"description"`
+	// Aliases are llm-compressor's names.
+	Aliases []string `json:"aliases"`
+	// Layouts can store the scheme. The first is the default.
+	Layouts []string `json:"layouts"`
+	// BitsPerWeight includes the scales of a large 16-bit matrix.
+	BitsPerWeight float64 `json:"bits_per_weight"`
+}

@@ -1,0 +1,277 @@
+package checkpoint
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/plan"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/stage"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/stream"
+	"github.com/lowbit-go/lowbit/safetensors"
+)
+
+const (
+	// resumeVersion changes with anything that changes the bytes of a shard or of its note.
+	resumeVersion = 1
+	// exactErrorBytes is the largest source whose rounding errors are measured in full.
+	exactErrorBytes = 64 << 20
+)
+
+// WriteOptions are the settings of Write. None changes the bytes written.
+type WriteOptions struct {
+	// Force replaces an existing destination, once the new one is complete.
+	Force bool
+	// Threads is the most to use; 0 means every core.
+	Threads int
+	// Device does the arithmetic; nil means the CPU.
+	Device Device
+	// Progress is told how many bytes of the source are done. Calls come from
+	// any goroutine, but never overlap.
+	Progress func(done, total int64)
+}
+
+func (p *Plan) check() error {
+	if p == nil || p.plan == nil {
+		return errors.New("checkpoint: got a Plan that is not from a Model")
+	}
+	return nil
+}
+
+func (p *Plan) target(dst string, force bool) *stage.Target {
+	m := p.plan.Model
+	t := &stage.Target{Path: dst, IsFile: m.IsFile, Force: force, Source: m.Path}
+	for _, shard := range m.Shards {
+		t.Inputs = append(t.Inputs, shard.Path)
+	}
+	if !m.IsFile {
+		t.Inputs = append(t.Inputs, p.sourcePath(folder.ConfigName))
+	}
+	for _, extra := range p.plan.Extras.Carried {
+		t.Inputs = append(t.Inputs, p.sourcePath(extra.Name))
+	}
+	return t
+}
+
+func (p *Plan) sourcePath(name string) string {
+	return filepath.Join(p.plan.Model.Path, filepath.FromSlash(name))
+}
+
+// CheckDestination returns the error with which Write would refuse dst before
+// starting. It changes nothing, and counts the space for a run from scratch.
+func (p *Plan) CheckDestination(dst string, force bool) error {
+	if err := p.check(); err != nil {
+		return err
+	}
+	path, err := p.target(dst, force).Check()
+	if err != nil {
+		return err
+	}
+	return stage.CheckSpace(path, p.spaceNeeded(nil))
+}
+
+// spaceNeeded returns the bytes of the files that are not yet written.
+func (p *Plan) spaceNeeded(finished map[int][]stream.Outcome) int64 {
+	size := int64(len(p.plan.Config))
+	for i, shard := range p.plan.Shards {
+		if _, ok := finished[i]; !ok {
+			size += shard.Size
+		}
+	}
+	for _, extra := range p.plan.Extras.Carried {
+		size += extra.Size
+	}
+	return size
+}
+
+// Write carries out the plan: a folder gives a folder at dst, and a file a file.
+//
+// dst appears whole or not at all, and the source is never changed. If dst
+// exists and Force is not set, the error matches fs.ErrExist. After a
+// cancellation, a kill or a full disk, finished shards stay in a hidden folder
+// beside dst, and the next Write of the same plan goes on from them.
+func (p *Plan) Write(ctx context.Context, dst string, o WriteOptions) (*Report, error) {
+	started := time.Now()
+	if err := cmp.Or(p.check(), checkThreads(o.Threads), ctx.Err()); err != nil {
+		return nil, err
+	}
+	fingerprint, err := p.fingerprint()
+	if err != nil {
+		return nil, err
+	}
+	s, err := stage.Begin(p.target(dst, o.Force), fingerprint)
+	if err != nil {
+		return nil, err
+	}
+	runner := &stream.Runner{Threads: o.Threads, Device: o.Device, Sample: p.plan.Work > exactErrorBytes}
+	runner.Meter.Total, runner.Meter.Report = p.plan.Work, o.Progress
+	defer runner.Close()
+	report, err := p.write(ctx, s, runner)
+	if err != nil {
+		resumable := (ctx.Err() != nil || stage.IsFull(err) || errors.Is(err, stage.ErrNoSpace)) && s.HasFinished()
+		if resumable {
+			err = fmt.Errorf("%w; finished shards are kept in %s for the next run", err, s.Folder())
+		}
+		return nil, errors.Join(err, s.Close(resumable))
+	}
+	if err := s.Close(false); err != nil {
+		report.Warnings = append(report.Warnings, fmt.Sprintf("the output is complete, but %s is left over: %v", s.Folder(), err))
+	}
+	report.Seconds = time.Since(started).Seconds()
+	return report, nil
+}
+
+func checkThreads(threads int) error {
+	if threads < 0 {
+		return plan.Misuse(fmt.Errorf("the thread count is %d, need 0 or more", threads))
+	}
+	return nil
+}
+
+// fingerprint covers everything that the bytes of a shard depend on.
+func (p *Plan) fingerprint() (string, error) {
+	hash := sha256.New()
+	line := func(values ...any) { _, _ = fmt.Fprintln(hash, values...) }
+	line(resumeVersion, p.plan.DType, string(p.plan.Config))
+	if build, ok := debug.ReadBuildInfo(); ok {
+		line(build.Main.Version)
+	}
+	if f := p.plan.Format; f != nil {
+		line(f.Layout, f.Spec, f.WeightsOnly, f.Calibrated)
+	}
+	for _, it := range p.plan.Items {
+		line(it.Name, it.Action, it.Entry.Tensor.Shard, it.Entry.Format())
+	}
+	for _, shard := range p.plan.Model.Shards {
+		stamp, err := stage.Stamp(shard.Path)
+		if err != nil {
+			return "", err
+		}
+		line(shard.Name, stamp)
+	}
+	return fmt.Sprintf("%x", hash.Sum(nil)), p.plan.Model.CheckUnchanged()
+}
+
+func (p *Plan) write(ctx context.Context, s *stage.Stage, runner *stream.Runner) (*Report, error) {
+	finished := map[int][]stream.Outcome{}
+	for i, shard := range p.plan.Shards {
+		var outcomes []stream.Outcome
+		if note, ok := s.Finished(i); ok && json.Unmarshal(note, &outcomes) == nil {
+			finished[i] = outcomes
+			runner.Meter.Add(shard.Work)
+		}
+	}
+	if err := stage.CheckSpace(s.Folder(), p.spaceNeeded(finished)); err != nil {
+		return nil, err
+	}
+	// The small files go first, so that an unreadable one costs no work.
+	if err := p.addSmallFiles(s); err != nil {
+		return nil, err
+	}
+	var all []stream.Outcome
+	var names []string
+	for i, shard := range p.plan.Shards {
+		outcomes, ok := finished[i]
+		if !ok {
+			if err := s.WriteShard(i, func(file *os.File) (note []byte, err error) {
+				if outcomes, err = p.writeShard(ctx, runner, shard, file); err != nil {
+					return nil, err
+				}
+				return json.Marshal(outcomes)
+			}); err != nil {
+				return nil, err
+			}
+		}
+		all, names = append(all, outcomes...), append(names, shard.Name)
+	}
+	runner.Meter.Finish()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	report := &Report{Outline: p.Outline(), ResumedShards: len(finished)}
+	report.addOutcomes(all)
+	report.Sampled = runner.Sample && len(report.Errors) > 0
+	return report, s.Commit(names)
+}
+
+func (p *Plan) writeShard(ctx context.Context, runner *stream.Runner, shard *plan.Shard, file *os.File) ([]stream.Outcome, error) {
+	contents, err := p.plan.Contents(shard)
+	if err != nil {
+		return nil, err
+	}
+	out, err := safetensors.NewWriter(file, contents.Header)
+	if err != nil {
+		return nil, err
+	}
+	for _, constant := range contents.Constants {
+		if err := out.WriteAt(constant.Name, constant.Bytes, 0); err != nil {
+			return nil, err
+		}
+	}
+	outcomes, err := runner.Convert(ctx, out, contents.Jobs)
+	if err != nil {
+		return nil, err
+	}
+	return outcomes, cmp.Or(out.Finish(), p.plan.Model.CheckUnchanged())
+}
+
+func (p *Plan) addSmallFiles(s *stage.Stage) error {
+	for _, extra := range p.plan.Extras.Carried {
+		file, err := os.Open(p.sourcePath(extra.Name))
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(s.Add(extra.Name, file), file.Close()); err != nil {
+			return err
+		}
+	}
+	if p.plan.Config != nil {
+		if err := s.Add(folder.ConfigName, bytes.NewReader(p.plan.Config)); err != nil {
+			return err
+		}
+	}
+	if p.plan.Index == "" {
+		return nil
+	}
+	index, err := p.plan.IndexContent()
+	if err != nil {
+		return err
+	}
+	return s.Add(p.plan.Index, bytes.NewReader(index))
+}
+
+// addOutcomes fills in the errors. The matrices of one tensor are adjacent.
+func (r *Report) addOutcomes(outcomes []stream.Outcome) {
+	r.Errors = []RoundingError{}
+	var notFinite []string
+	var sums stream.Sums
+	for i, outcome := range outcomes {
+		if outcome.NotFinite {
+			notFinite = append(notFinite, outcome.Name)
+		}
+		sums = sums.Plus(outcome.Sums)
+		if i+1 < len(outcomes) && outcomes[i+1].Name == outcome.Name {
+			continue
+		}
+		if outcome.Rounded {
+			r.Errors = append(r.Errors, RoundingError{Name: outcome.Name, Relative: sums.Relative()})
+		}
+		sums = stream.Sums{}
+	}
+	slices.SortFunc(r.Errors, func(a, b RoundingError) int {
+		return cmp.Or(cmp.Compare(b.Relative, a.Relative), cmp.Compare(a.Name, b.Name))
+	})
+	if notFinite = slices.Compact(notFinite); len(notFinite) > 0 {
+		r.Warnings = append(r.Warnings, fmt.Sprintf("%d tensors, such as %s, hold NaN or infinity, as they do in the source", len(notFinite), notFinite[0]))
+	}
+}
