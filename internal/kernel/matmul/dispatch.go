@@ -76,6 +76,21 @@ func Select(codec Codec, operand Operand) *Product { return active().products[co
 // Fast reports whether Select would return assembly.
 func Fast(codec Codec, operand Operand) bool { return Select(codec, operand).Level != isa.Generic }
 
+// WorthDecoding reports whether so many rows of float activations are faster
+// through a decoder and a dense product than through the codec's own product.
+func WorthDecoding(codec Codec, operand Operand, rows int) bool {
+	switch own := Select(codec, operand); {
+	case !Fast(F32, XF32):
+		return false
+	case own.Level == isa.Generic:
+		return true
+	case codec.IsInteger(): // their products spend most of their time decoding
+		return rows > own.MaxRows()
+	default:
+		return rows > 4*own.MaxRows()
+	}
+}
+
 // MaxRows returns the most rows of activations that Run takes.
 func (p *Product) MaxRows() int { return len(p.byRows) }
 

@@ -1,0 +1,175 @@
+package bench
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
+	"github.com/lowbit-go/lowbit/internal/parallel"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+	"github.com/lowbit-go/lowbit/linear"
+	"github.com/lowbit-go/lowbit/quant"
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+const (
+	warmOp = "linear"
+	coldOp = "linear-cold"
+	// ColdBytes of weights, taken in turn, are more than any cache holds.
+	ColdBytes = 400 << 20
+)
+
+// layerShapes are N and K. The second is also timed with other rows and threads.
+var layerShapes = [][2]int{{512, 2560}, {1024, 4096}, {6912, 2560}}
+
+// Linear lists the products. A recipe such as "mxfp4:bf16" names a rounding of
+// the activations other than the default.
+func Linear() []Case {
+	var cases []Case
+	memory := new(operands)
+	add := func(op, recipe string, m int, shape [2]int, threads int) {
+		cases = append(cases, Case{
+			Result:  Result{Op: op, Recipe: recipe, DType: dtype.BF16.String(), Shape: []int{m, shape[0], shape[1]}, Threads: threads},
+			Measure: memory.measureLinear,
+		})
+	}
+	for _, recipe := range []string{"ternary", "mxfp4", "nvfp4", "fp8", "int8", "int4"} {
+		for i, shape := range layerShapes {
+			add(coldOp, recipe, 1, shape, 1)
+			for _, m := range []int{1, 4, 16, 128, 512} {
+				if m == 1 || i == 1 || recipe == "ternary" || m >= 128 && !strings.HasPrefix(recipe, "int") {
+					add(warmOp, recipe, m, shape, 1)
+				}
+			}
+		}
+		add(warmOp, recipe, 1, layerShapes[1], 2)
+	}
+	for _, recipe := range []string{"fp8_block", "mxfp8", "mxfp4:bf16", "nvfp4:bf16", "fp8:none"} {
+		add(coldOp, recipe, 1, layerShapes[1], 1)
+		add(warmOp, recipe, 128, layerShapes[1], 1)
+	}
+	return cases
+}
+
+// Layers is copies of one layer, to be multiplied by in turn.
+type Layers struct {
+	Weights *quant.Tensor
+	Bytes   int // of the codes and scales of one
+	copies  []*linear.Layer
+	turn    int
+}
+
+// NewLayers quantizes w under a recipe named as in Linear. If cold, the copies
+// fill ColdBytes; otherwise there is one.
+func NewLayers(w *tensor.Dense, recipe string, cold bool, threads int) (*Layers, error) {
+	name, variant, _ := strings.Cut(recipe, ":")
+	rounding, ok := map[string]linear.Rounding{"": 0, "none": linear.RoundNone, "bf16": linear.RoundBF16}[variant]
+	if !ok {
+		return nil, fmt.Errorf("the rounding is %q, need none or bf16", variant)
+	}
+	r, err := quant.Preset(name)
+	if err != nil {
+		return nil, err
+	}
+	l := new(Layers)
+	if l.Weights, err = quant.Quantize(w, r); err != nil {
+		return nil, err
+	}
+	data := l.Weights.Parts().Rowwise
+	l.Bytes = len(data.Codes.Bytes()) + len(data.Scales.Bytes())
+	for len(l.copies) == 0 || cold && len(l.copies)*l.Bytes < ColdBytes {
+		layer, err := linear.New(l.Weights, linear.WithRounding(rounding), linear.WithThreads(threads))
+		if err != nil {
+			return nil, err
+		}
+		l.copies = append(l.copies, layer)
+	}
+	return l, nil
+}
+
+// Next returns the copy that was used longest ago.
+func (l *Layers) Next() *linear.Layer {
+	if l.turn++; l.turn == len(l.copies) {
+		l.turn = 0
+	}
+	return l.copies[l.turn]
+}
+
+func (o *operands) measureLinear(r *Result) error {
+	m, n, k := r.Shape[0], r.Shape[1], r.Shape[2]
+	values := o.gaussian(dtype.BF16, n+m, k).Data
+	w, err := tensor.FromBytes(dtype.BF16, values[:2*n*k], n, k)
+	if err != nil {
+		return err
+	}
+	x, err := tensor.FromBytes(dtype.BF16, values[2*n*k:], m, k)
+	if err != nil {
+		return err
+	}
+	y, err := tensor.New(dtype.BF16, m, n)
+	if err != nil {
+		return err
+	}
+	layers, err := NewLayers(w, r.Recipe, r.Op == coldOp, r.Threads)
+	if err != nil {
+		return err
+	}
+
+	// The peak is timed on part of the work, and on one thread.
+	const peakRounds = 1 << 14
+	product, peak := kernelOf(layers.Weights.Recipe().Element(), layers.Next().Rounding())
+	read := o.newReader(layers.Bytes, len(layers.copies), r.Threads)
+	seconds := Alternate(
+		func() { err = layers.Next().ForwardInto(y, x) },
+		func() { read.next(false) },
+		func() { read.next(true) },
+		func() { peak.Run(peakRounds) },
+	)
+	peaks := float64(m) * float64(n) * float64(k) / float64(peakRounds*peak.PerRound*parallel.Threads(r.Threads))
+	r.Seconds, r.LimitSeconds, r.ISA = seconds[0], max(min(seconds[1], seconds[2]), seconds[3]*peaks), product.Level.String()
+	return err
+}
+
+// kernelOf returns the kernels that a layer multiplies with, and their instruction's peak.
+func kernelOf(element dtype.Type, rounding linear.Rounding) (*matmul.Product, matmul.Peak) {
+	codec, operand := matmul.F32, matmul.XF32
+	switch {
+	case rounding == linear.RoundInt8:
+		operand = matmul.XInt8
+		codec = map[int]matmul.Codec{2: matmul.Ternary, 4: matmul.Nibble, 8: matmul.Int8}[element.Bits()]
+	case rounding == linear.RoundBF16 && matmul.Fast(matmul.BF16, matmul.XBF16):
+		codec, operand = matmul.BF16, matmul.XBF16
+	}
+	return matmul.Select(codec, operand), matmul.PeakOf(operand)
+}
+
+// reader reads as many bytes as a layer has, from as many copies.
+type reader struct {
+	data                []byte
+	start, size, shares int
+	prefetch            bool
+}
+
+func (o *operands) newReader(size, copies, threads int) *reader {
+	size = shapes.CeilDiv(size, 256) * 256
+	data := grow(&o.dense, size*copies)
+	for i := 0; i < len(data); i += 4096 {
+		data[i] = 1 // untouched pages would all be the same page of zeros
+	}
+	return &reader{data: data, size: size, shares: parallel.Threads(threads)}
+}
+
+func (r *reader) next(prefetch bool) {
+	if r.start += r.size; r.start == len(r.data) {
+		r.start = 0
+	}
+	r.prefetch = prefetch
+	parallel.Run(r, r.shares, r.shares)
+}
+
+// Do reads one thread's share.
+func (r *reader) Do(_, share int) {
+	length := r.size / r.shares &^ 255
+	matmul.Read(r.data[r.start+share*length:][:length], r.prefetch)
+}

@@ -1,0 +1,177 @@
+package linear
+
+import (
+	"encoding/binary"
+	"unsafe"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+const (
+	rowsPerPreparation = 8
+
+	bitnetFloor = 1e-5
+	// tinyFloor keeps 127 over a group's largest magnitude finite.
+	tinyFloor = 0x1p-120
+)
+
+// activations is a product's input, and a slab of its rows in the kernel's form.
+type activations struct {
+	x        engine.Matrix
+	rounding Rounding
+	// quantized, with its scales, stands in for x if that has no data.
+	quantized source
+	scales    []float32
+	// These hold x's data where it had to be dequantized.
+	expanded   []byte
+	transposed []float32
+
+	operand             matmul.Operand
+	first, rows         int
+	prepared            []byte
+	stats               []matmul.Stat
+	stride, statsPerRow int
+}
+
+// adopt takes quantized activations as the input.
+func (a *activations) adopt(x *source, w *weights, threads int) error {
+	a.quantized = *x // engine keeps its arguments on the heap
+	x, l := &a.quantized, x.layout
+	sameGroups := l.BlockCols >= l.Cols || l.BlockCols%w.groupCols == 0
+	if x.spec.Elem == dtype.Int8 && w.takesInt8() && sameGroups && !x.transposed {
+		a.rounding, a.scales = RoundInt8, resize(a.scales, l.GridRows*l.GridCols)
+		x.blockScales(a.scales)
+		return nil
+	}
+	a.rounding = RoundNone
+	size, err := shapes.Bytes(l.Rows*l.Cols, 32)
+	if err != nil {
+		return err
+	}
+	a.expanded = resizeAligned(a.expanded, size)
+	a.x = engine.Matrix{DType: dtype.F32, Rows: l.Rows, Cols: l.Cols, Data: a.expanded}
+	if x.ScaleType == dtype.E8M0 { // then no value has more than BF16's 8 bits
+		a.rounding = RoundBF16
+	}
+	if err := engine.Dequantize(a.x, &x.Planes, &x.spec, engine.Options{Threads: threads, KeepInCache: true}); err != nil {
+		return err
+	}
+	if x.transposed {
+		a.transposed = resize(a.transposed, l.Rows*l.Cols)
+		transposeFloats(a.transposed, floatsOf(a.expanded), l.Rows, l.Cols)
+		a.x.Rows, a.x.Cols, a.x.Data = l.Cols, l.Rows, shapes.AsBytes(a.transposed)
+	}
+	return nil
+}
+
+func (a *activations) reserve(w *weights, rows int) {
+	const line = 64
+	// An odd number of lines keeps the rows of a tile in different cache sets.
+	a.rows, a.stride = rows, (shapes.CeilDiv(w.paddedCols()*a.operand.Bytes(), line)|1)*line
+	a.prepared = resizeAligned(a.prepared, rows*a.stride)
+	a.statsPerRow = 0
+	if a.operand == matmul.XInt8 {
+		a.statsPerRow = w.groups
+	}
+	a.stats = resize(a.stats, rows*a.statsPerRow)
+}
+
+// point gives t the slab from one row and column on. Only floats start within a row.
+func (a *activations) point(t *matmul.Tile, row, col int) {
+	t.X, t.XStride = a.prepared[row*a.stride+col*a.operand.Bytes():], a.stride
+	t.Stats, t.StatStride = a.stats[row*a.statsPerRow:], a.statsPerRow
+}
+
+// preparation is the job of filling a product's slab.
+type preparation product
+
+// Do prepares a few rows.
+func (p *preparation) Do(index, task int) {
+	for m := task * rowsPerPreparation; m < min((task+1)*rowsPerPreparation, p.rows); m++ {
+		dst := p.prepared[m*p.stride:][:p.w.paddedCols()*p.operand.Bytes()]
+		stats := p.stats[m*p.statsPerRow:][:p.statsPerRow]
+		if p.x.Data == nil {
+			p.copyCodes(dst, stats, p.first+m)
+			continue
+		}
+		rowBytes := p.x.Cols * (p.x.DType.Bits() / 8)
+		src := p.x.Data[(p.first+m)*rowBytes:][:rowBytes]
+		if p.rounding == RoundInt8 {
+			p.quantize(dst, stats, p.workers[index].widen(src, p.x.DType, p.w))
+		} else {
+			p.convert(dst, src, p.workers[index])
+		}
+	}
+}
+
+// widen returns a row as padded float32 values, in place if it is that already.
+func (w *worker) widen(src []byte, format dtype.Type, weights *weights) []float32 {
+	if format == dtype.F32 && weights.cols == weights.paddedCols() && uintptr(unsafe.Pointer(&src[0]))%4 == 0 {
+		return floatsOf(src)
+	}
+	w.row = resizeAligned(w.row, 4*weights.paddedCols())
+	row := floatsOf(w.row)
+	kernel.Widen(row[:weights.cols], src, format)
+	clear(row[weights.cols:])
+	return row
+}
+
+func (p *preparation) quantize(dst []byte, stats []matmul.Stat, row []float32) {
+	w := p.w
+	if w.format.Codec != matmul.Ternary {
+		matmul.Quantize(dst, stats, row, w.groupCols, tinyFloor, w.format.Offset)
+		return
+	}
+	matmul.Quantize(dst, stats, row, w.groupCols, bitnetFloor, w.format.Offset)
+	for g := range stats {
+		stats[g].Scale = dtype.NewBFloat16(stats[g].Scale).Float32()
+	}
+}
+
+func (p *preparation) convert(dst, src []byte, worker *worker) {
+	format, cols := p.x.DType, p.x.Cols
+	if p.rounding == RoundBF16 && format != dtype.BF16 {
+		row := worker.widen(src, format, p.w)[:cols]
+		worker.halves = resize(worker.halves, 2*cols)
+		kernel.Narrow(worker.halves, row, dtype.BF16)
+		src, format = worker.halves, dtype.BF16
+	}
+	if p.operand == matmul.XBF16 {
+		copy(dst, src)
+	} else {
+		kernel.Widen(floatsOf(dst)[:cols], src, format)
+	}
+	clear(dst[cols*p.operand.Bytes():])
+}
+
+func (p *preparation) copyCodes(dst []byte, stats []matmul.Stat, row int) {
+	w := p.w
+	clear(dst[copy(dst, p.quantized.Codes[row*w.cols:][:w.cols]):])
+	_, _, blocks := p.quantized.view()
+	for g := range stats {
+		stats[g] = matmul.Stat{
+			Scale: p.scales[blocks.rowPart(row)+blocks.colPart(g*w.groupCols)],
+			Start: -w.format.Offset * sumInt8(dst[g*w.groupCols:][:w.groupCols]),
+		}
+	}
+}
+
+// sumInt8 adds up a multiple of 16 signed bytes, 16 at a time.
+func sumInt8(codes []byte) (sum int32) {
+	const signs, evens = 0x8080808080808080, 0x00FF00FF00FF00FF
+	for ; len(codes) >= 16; codes = codes[16:] {
+		a, b := binary.LittleEndian.Uint64(codes)^signs, binary.LittleEndian.Uint64(codes[8:])^signs
+		quarters := a&evens + a>>8&evens + b&evens + b>>8&evens
+		sum += int32(quarters*0x0001000100010001>>48) - 16*128
+	}
+	return sum
+}
+
+// floatsOf views aligned memory.
+func floatsOf(data []byte) []float32 {
+	return unsafe.Slice((*float32)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/4)
+}

@@ -1,0 +1,222 @@
+package linear
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/isa"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+	"github.com/lowbit-go/lowbit/quant"
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+// Layer is a weight matrix made ready to multiply by, with an optional bias.
+// It never changes, and is safe for concurrent use.
+type Layer struct {
+	weights  weights
+	recipe   quant.Recipe
+	rounding Rounding
+	threads  int
+}
+
+var (
+	errNil     = errors.New("linear: got a nil tensor")
+	errEmpty   = errors.New("linear: got a zero quant.Tensor; quantize into it first")
+	errNoLayer = errors.New("linear: the Layer was not made by New or FromDense")
+)
+
+// New returns a layer with the weights w, of shape [N, K]. It keeps no reference
+// to w, so a file that w maps may be closed.
+func New(w *quant.Tensor, options ...Option) (*Layer, error) {
+	src, err := valuesOf(w)
+	if err != nil {
+		return nil, err
+	}
+	l := &Layer{recipe: w.Recipe()}
+	if err := l.build(&src, len(w.Shape()), options); err != nil {
+		return nil, fmt.Errorf("linear: cannot make a layer of %v: %w", w, err)
+	}
+	return l, nil
+}
+
+// FromDense quantizes w, of shape [N, K], and returns a layer with those weights.
+// With [quant.Ternary] that is BitNet's conversion of a dense layer.
+func FromDense(w *tensor.Dense, r quant.Recipe, options ...Option) (*Layer, error) {
+	s, err := settingsOf(options)
+	if err != nil {
+		return nil, fmt.Errorf("linear: %w", err)
+	}
+	q, err := quant.Quantizer{Recipe: r, Threads: s.threads}.Quantize(w)
+	if err != nil {
+		return nil, err
+	}
+	return New(q, options...)
+}
+
+func (l *Layer) build(src *source, rank int, options []Option) error {
+	s, err := settingsOf(options)
+	if err = cmp.Or(err, isa.Err()); err != nil {
+		return err
+	}
+	n := src.layout.Rows
+	switch {
+	case rank != 2:
+		return fmt.Errorf("the weights have %d dimensions, need [N K]", rank)
+	case s.bias != nil && (!kernel.IsDense(s.bias.DType()) || s.bias.Len() != n):
+		return fmt.Errorf("the bias is %v, need %d values in f32, f16 or bf16", s.bias, n)
+	}
+	w := &l.weights
+	if err := new(packer).pack(w, src, s.threads); err != nil {
+		return err
+	}
+	if s.bias != nil {
+		w.bias = resize(w.bias, n)
+		kernel.Widen(w.bias, s.bias.Bytes(), s.bias.DType())
+	}
+	l.threads, l.rounding = s.threads, cmp.Or(s.rounding, RoundBF16)
+	switch {
+	case s.rounding == 0 && w.takesInt8():
+		l.rounding = RoundInt8
+	case s.rounding == RoundInt8 && !w.takesInt8():
+		return errors.New("RoundInt8 needs ternary, int8, int4 or e2m1 weights in blocks of whole rows or of 16, 32, 48, ... 65536 columns")
+	}
+	return nil
+}
+
+// Shape returns N, the number of outputs, and K, the number of inputs.
+func (l *Layer) Shape() (n, k int) { return l.weights.rows, l.weights.cols }
+
+// Rounding returns what the layer does to activations.
+func (l *Layer) Rounding() Rounding { return l.rounding }
+
+// String describes the layer, such as "[8 64] as mxfp4(e2m1, 1x32), activations int8".
+func (l *Layer) String() string {
+	return fmt.Sprintf("[%d %d] as %v, activations %v", l.weights.rows, l.weights.cols, l.recipe, l.rounding)
+}
+
+// Forward returns x·Wᵀ + bias in x's format. x has the shape [..., K].
+func (l *Layer) Forward(x *tensor.Dense) (*tensor.Dense, error) {
+	if x == nil {
+		return nil, errNil
+	}
+	return l.allocate(x, x.DType(), x.Shape(), func(y *tensor.Dense) error { return l.ForwardInto(y, x) })
+}
+
+// ForwardInto is Forward in dst's format. As a matrix, dst has x's rows and N columns.
+func (l *Layer) ForwardInto(dst, x *tensor.Dense) error {
+	if dst == nil || x == nil {
+		return errNil
+	}
+	in := matrixOf(x)
+	if err := l.check(x, in.DType, in.Cols); err != nil {
+		return err
+	}
+	if err := checkResult(dst, in.Rows, l.weights.rows, in.Data); err != nil {
+		return fmt.Errorf("linear: dst %w", err)
+	}
+	l.weights.multiply(matrixOf(dst), in, l.rounding, l.threads)
+	return nil
+}
+
+// ForwardQuantized is Forward for activations that are quantized already, and
+// so are not rounded again. The result has x's nominal format.
+//
+// Int8 activations go straight to the integer kernels if the weights allow
+// RoundInt8 and x's blocks are whole rows or multiples of the weights' blocks.
+// Any others are dequantized first. For a BitNet layer, [QuantizeActivations]
+// and ForwardQuantized give the same bits as Forward.
+func (l *Layer) ForwardQuantized(x *quant.Tensor) (*tensor.Dense, error) {
+	if _, err := valuesOf(x); err != nil {
+		return nil, err
+	}
+	return l.allocate(x, x.DType(), x.Shape(), func(y *tensor.Dense) error { return l.ForwardQuantizedInto(y, x) })
+}
+
+// ForwardQuantizedInto is ForwardQuantized in dst's format. As a matrix, dst has
+// x's rows and N columns.
+func (l *Layer) ForwardQuantizedInto(dst *tensor.Dense, x *quant.Tensor) error {
+	if dst == nil {
+		return errNil
+	}
+	src, err := valuesOf(x)
+	if err != nil {
+		return err
+	}
+	if err := l.check(x, x.DType(), src.layout.Cols); err != nil {
+		return err
+	}
+	if err := checkResult(dst, src.layout.Rows, l.weights.rows, src.Codes, src.Scales, src.ZeroPoints); err != nil {
+		return fmt.Errorf("linear: dst %w", err)
+	}
+	return l.weights.multiplyQuantized(matrixOf(dst), &src, l.threads)
+}
+
+// allocate makes the result for x and has fill compute it.
+func (l *Layer) allocate(x fmt.Stringer, format dtype.Type, shape []int, fill func(*tensor.Dense) error) (*tensor.Dense, error) {
+	if len(shape) == 0 {
+		shape = []int{1}
+	}
+	last := &shape[len(shape)-1]
+	if err := l.check(x, format, *last); err != nil {
+		return nil, err
+	}
+	*last = l.weights.rows
+	y, err := tensor.New(format, shape...)
+	if err == nil {
+		err = fill(y)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return y, nil
+}
+
+func (l *Layer) check(x fmt.Stringer, format dtype.Type, cols int) error {
+	switch {
+	case l == nil || l.rounding == 0:
+		return errNoLayer
+	case !kernel.IsDense(format):
+		return fmt.Errorf("linear: x is %v, need f32, f16 or bf16", x)
+	case cols != l.weights.cols:
+		return fmt.Errorf("linear: x is %v, but weights of shape [%d %d] need a last dimension of %[3]d", x, l.weights.rows, l.weights.cols)
+	}
+	return nil
+}
+
+// checkResult returns an error that reads on from the result's name.
+func checkResult(dst *tensor.Dense, rows, cols int, inputs ...[]byte) error {
+	if r, c := dst.Matrix(); r != rows || c != cols || !kernel.IsDense(dst.DType()) {
+		return fmt.Errorf("is %v, need %d rows of %d values in f32, f16 or bf16", dst, rows, cols)
+	}
+	for _, input := range inputs {
+		if shapes.Overlap(dst.Bytes(), input) {
+			return errors.New("shares memory with another argument")
+		}
+	}
+	return nil
+}
+
+func matrixOf(x *tensor.Dense) engine.Matrix {
+	rows, cols := x.Matrix()
+	return engine.Matrix{DType: x.DType(), Rows: rows, Cols: cols, Data: x.Bytes()}
+}
+
+// resize returns size elements of any value, in buffer if that is large enough.
+func resize[T any](buffer []T, size int) []T {
+	if size <= cap(buffer) {
+		return buffer[:size]
+	}
+	return make([]T, size)
+}
+
+// resizeAligned is resize for memory that vectors should not straddle lines of.
+func resizeAligned(buffer []byte, size int) []byte {
+	if size <= cap(buffer) {
+		return buffer[:size]
+	}
+	return shapes.Alloc(size)
+}

@@ -1,0 +1,229 @@
+package linear
+
+import (
+	"sync"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
+	"github.com/lowbit-go/lowbit/internal/parallel"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+const (
+	// slabRows bounds the memory that prepared activations take.
+	slabRows = 1024
+	// taskRows is the most rows in a task, which all share one decoding.
+	taskRows = 256
+	// taskBytes of weights stay in the second-level cache while the rows pass over them.
+	taskBytes = 128 << 10
+	// decodedBytes is how much of a panel is expanded at a time.
+	decodedBytes = 128 << 10
+	// bytesPerThread is the least work, in bytes of weights times rows, that pays
+	// for the microsecond it takes to hand some to a polling thread.
+	bytesPerThread = 128 << 10
+	// tasksPerThread lets the others make up for a thread that is slow.
+	tasksPerThread = 4
+)
+
+// product is the state of one multiplication. How it cuts the rows depends on
+// their number alone, so that no sum depends on the threads.
+type product struct {
+	activations
+	w      *weights
+	y      engine.Matrix
+	kernel *matmul.Product
+	decode bool // expand the weights once for many rows
+
+	rowTasks, taskPanels int
+	workers              []*worker
+}
+
+// worker is one thread's memory.
+type worker struct {
+	tile          matmul.Tile
+	sums, decoded []byte
+	row, halves   []byte // one row of activations as F32, and as BF16
+}
+
+var products = sync.Pool{New: func() any { return new(product) }}
+
+func newProduct(w *weights, y engine.Matrix) *product {
+	p := products.Get().(*product)
+	p.w, p.y = w, y
+	return p
+}
+
+// release drops what belongs to the caller, which the pool would keep alive.
+func (p *product) release() {
+	p.w, p.y.Data, p.x.Data, p.quantized.Planes = nil, nil, nil, engine.Planes{}
+	for _, worker := range p.workers {
+		worker.tile.Codes, worker.tile.Headers = nil, nil
+	}
+	products.Put(p)
+}
+
+// multiply stores x·wᵀ + bias in y. The shapes have been checked.
+func (w *weights) multiply(y, x engine.Matrix, rounding Rounding, threads int) {
+	if w.fillIfEmpty(y) {
+		return
+	}
+	p := newProduct(w, y)
+	p.x, p.rounding = x, rounding
+	p.run(threads)
+	p.release()
+}
+
+// multiplyQuantized is multiply for activations that are not to be rounded again.
+func (w *weights) multiplyQuantized(y engine.Matrix, x *source, threads int) error {
+	if w.fillIfEmpty(y) {
+		return nil
+	}
+	p := newProduct(w, y)
+	err := p.adopt(x, w, threads)
+	if err == nil {
+		p.run(threads)
+	}
+	p.release()
+	return err
+}
+
+// fillIfEmpty completes a product that has no terms.
+func (w *weights) fillIfEmpty(y engine.Matrix) bool {
+	if len(y.Data) > 0 && w.cols > 0 {
+		return false
+	}
+	clear(y.Data)
+	for rest := y.Data; len(rest) > 0 && len(w.bias) > 0; rest = rest[len(y.Data)/y.Rows:] {
+		kernel.Narrow(rest, w.bias, y.DType)
+	}
+	return true
+}
+
+func (p *product) run(threads int) {
+	w := p.w
+	p.chooseKernel(min(p.y.Rows, slabRows))
+	if useful := int64(len(w.data)) * int64(min(p.y.Rows, slabRows)) / bytesPerThread; useful > 1 {
+		threads = int(min(int64(parallel.Threads(threads)), useful))
+	} else {
+		threads = 1
+	}
+	for len(p.workers) < threads {
+		p.workers = append(p.workers, new(worker))
+	}
+	for p.first = 0; p.first < p.y.Rows; p.first += slabRows {
+		p.reserve(w, min(slabRows, p.y.Rows-p.first))
+		parallel.Run((*preparation)(p), shapes.CeilDiv(p.rows, rowsPerPreparation), threads)
+
+		p.rowTasks, p.taskPanels = shapes.CeilDiv(p.rows, taskRows), 1
+		if !p.decode {
+			p.taskPanels = max(min(taskBytes/w.panelBytes(), w.panels/(threads*tasksPerThread)), 1)
+		}
+		parallel.Run(p, p.rowTasks*shapes.CeilDiv(w.panels, p.taskPanels), threads)
+	}
+}
+
+func (p *product) chooseKernel(rows int) {
+	codec := p.w.format.Codec
+	if p.rounding == RoundInt8 {
+		p.operand, p.decode, p.kernel = matmul.XInt8, false, matmul.Select(codec, matmul.XInt8)
+		return
+	}
+	operandFor := func(codec matmul.Codec) matmul.Operand {
+		if p.rounding == RoundBF16 && p.w.fine == nil && matmul.Fast(codec, matmul.XBF16) {
+			return matmul.XBF16
+		}
+		return matmul.XF32
+	}
+	p.operand = operandFor(codec)
+	p.decode = p.w.fine != nil || matmul.WorthDecoding(codec, p.operand, rows)
+	if p.decode {
+		p.operand = operandFor(matmul.BF16)
+		codec = p.operand.Dense()
+	}
+	p.kernel = matmul.Select(codec, p.operand)
+}
+
+// Do computes a block of the result.
+func (p *product) Do(index, task int) {
+	worker := p.workers[index]
+	panel := task / p.rowTasks * p.taskPanels
+	first, end := share(task%p.rowTasks, p.rowTasks, p.rows)
+	if p.decode {
+		p.decodeAndMultiply(worker, panel, first, end-first)
+	} else {
+		p.multiplyPacked(worker, panel, first, end-first)
+	}
+}
+
+// share returns part i of total, cut into count nearly equal parts.
+func share(i, count, total int) (first, end int) {
+	if count == 1 {
+		return 0, total
+	}
+	return i * total / count, (i + 1) * total / count
+}
+
+func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
+	w, t := p.w, &worker.tile
+	w.locate(t, panel, 0)
+	t.Panels, t.Groups, t.Cols = min(p.taskPanels, w.panels-panel), w.groups, w.groupCols
+	t.Fresh, t.OutStride = true, t.Panels*panelRows
+	t.Out = worker.reserveSums(p.kernel.MaxRows() * t.OutStride)
+	tiles := shapes.CeilDiv(rows, p.kernel.MaxRows())
+	for i := range tiles {
+		top, end := share(i, tiles, rows)
+		p.point(t, first+top, 0)
+		p.kernel.Run(t, end-top)
+		p.finish(t.Out, t.OutStride, first+top, end-top, panel)
+	}
+}
+
+func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
+	w, t, dense := p.w, &worker.tile, p.operand.Dense()
+	worker.decoded = resizeAligned(worker.decoded, decodedBytes)
+	sums := worker.reserveSums(rows * panelRows)
+	tiles, room := shapes.CeilDiv(rows, p.kernel.MaxRows()), decodedBytes/dense.Bytes(1)
+	t.Panels, t.OutStride = 1, panelRows
+	// Each turn takes several whole groups, or a part of one.
+	for col := 0; col < w.paddedCols(); col += t.Groups * t.Cols {
+		group, within := col/w.groupCols, col%w.groupCols
+		w.locate(t, panel, group)
+		t.Groups, t.Cols = max(min(room/w.groupCols, w.groups-group), 1), min(room, w.groupCols-within)
+		t.Codes, t.X = t.Codes[t.Codec.Bytes(within):], worker.decoded
+		matmul.Decode(t, p.operand)
+		if w.fine != nil {
+			w.fine.apply(floatsOf(worker.decoded)[:t.Groups*t.Cols*panelRows], w, panel*panelRows, col)
+		}
+		t.Codec, t.Codes, t.CodeStride, t.Fresh = dense, worker.decoded, dense.Bytes(t.Cols), col == 0
+		for i := range tiles {
+			top, end := share(i, tiles, rows)
+			p.point(t, first+top, col)
+			t.Out = sums[top*panelRows:]
+			p.kernel.Run(t, end-top)
+		}
+	}
+	p.finish(sums, panelRows, first, rows, panel)
+}
+
+func (w *worker) reserveSums(count int) []float32 {
+	w.sums = resizeAligned(w.sums, 4*count)
+	return floatsOf(w.sums)
+}
+
+// finish writes rows of sums, which start at a row of the slab and at a panel.
+func (p *product) finish(sums []float32, stride, first, rows, panel int) {
+	w, col, size := p.w, panel*panelRows, p.y.DType.Bits()/8
+	count := min(stride, w.rows-col)
+	scales, bias := w.rowScales[col:], w.bias[col:]
+	for m := range rows {
+		row, y := sums[m*stride:][:count], p.y.Data[((p.first+first+m)*w.rows+col)*size:][:count*size]
+		if p.y.DType == dtype.F16 {
+			matmul.Finish(shapes.AsBytes(row), dtype.F32, row, scales, bias)
+			kernel.Narrow(y, row, dtype.F16)
+		} else {
+			matmul.Finish(y, p.y.DType, row, scales, bias)
+		}
+	}
+}

@@ -1,0 +1,89 @@
+package linear
+
+import (
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/engine"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/quant"
+)
+
+// source is one copy of a quantized tensor, or the transpose of one.
+type source struct {
+	engine.Planes
+	spec       recipe.Spec
+	layout     recipe.Layout // as stored
+	transposed bool          // only for elements of a byte
+}
+
+// valuesOf returns the copy that gives t's values.
+func valuesOf(t *quant.Tensor) (source, error) {
+	switch {
+	case t == nil:
+		return source{}, errNil
+	case t.Usage() == 0:
+		return source{}, errEmpty
+	}
+	return copyOf(t, t.Usage() == quant.Columnwise), nil
+}
+
+// transposeOf returns t's transpose, whose blocks lie along its rows as the
+// recipe has them.
+func transposeOf(t *quant.Tensor) source {
+	s := copyOf(t, true)
+	s.transposed = true
+	return s
+}
+
+func copyOf(t *quant.Tensor, columnwise bool) source {
+	s := source{spec: recipe.Sealed(t.Recipe()).Spec()}
+	if columnwise {
+		s.spec = s.spec.Transposed()
+	}
+	s.Planes, _ = engine.PlanesOf(t, columnwise)
+	s.layout = s.spec.Layout(t.Matrix())
+	return s
+}
+
+// code returns the code of an element of the stored matrix.
+func (s *source) code(row, col int) uint64 {
+	perByte := recipe.CodesPerByte(s.spec.Elem)
+	return uint64(s.Codes[row*s.layout.RowBytes+col/perByte] >> (col % perByte * 8 / perByte))
+}
+
+// blockScales fills dst with what each block's elements are multiplied by, and
+// returns a further factor that all share.
+func (s *source) blockScales(dst []float32) (global float32) {
+	spec := s.spec
+	spec.Rule = recipe.AOverM // any rule without a global scale
+	engine.Scales(dst, &s.Planes, &spec)
+	if spec.Store == recipe.StoreM {
+		for i, m := range dst {
+			dst[i] = 1 / m
+		}
+	}
+	if !s.spec.TwoLevel() {
+		return 1
+	}
+	var scale [1]float32
+	one := []byte{byte(dtype.E4M3FN.Encode(1, dtype.Saturate))}
+	engine.Scales(scale[:], &engine.Planes{Scales: one, ScaleType: dtype.E4M3FN, Global: s.Global}, &s.spec)
+	return scale[0]
+}
+
+// grid finds the block of an element in a source's scales.
+type grid struct {
+	blockRows, blockCols int
+	rowStep, colStep     int
+}
+
+// view returns the size and the grid of the matrix that s stands for.
+func (s *source) view() (rows, cols int, g grid) {
+	l := &s.layout
+	if s.transposed {
+		return l.Cols, l.Rows, grid{l.BlockCols, l.BlockRows, 1, l.GridCols}
+	}
+	return l.Rows, l.Cols, grid{l.BlockRows, l.BlockCols, l.GridCols, 1}
+}
+
+func (g grid) rowPart(row int) int { return row / g.blockRows * g.rowStep }
+func (g grid) colPart(col int) int { return col / g.blockCols * g.colStep }

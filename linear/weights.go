@@ -1,0 +1,141 @@
+package linear
+
+import (
+	"math"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+const (
+	panelRows = matmul.PanelRows
+
+	// The longest groups whose sums fit 32 bits for any codes.
+	maxTernaryCols = 1<<23 - matmul.Unit
+	maxIntegerCols = 1 << 16
+	// maxFloatCols cuts rows that need no cut, so that a kernel making several
+	// passes over a group finds it in the first-level cache.
+	maxFloatCols = 256
+)
+
+// weights is a matrix in the packed form of package matmul.
+type weights struct {
+	format     matmul.Format
+	rows, cols int
+
+	panels, groups        int
+	groupCols, groupBytes int
+	data                  []byte
+
+	rowScales []float32 // applied to the finished sums
+	bias      []float32 // -0 where there is none, which changes nothing
+	fine      *fineScales
+}
+
+func (w *weights) takesInt8() bool { return w.format.Codec.IsInteger() && w.fine == nil }
+
+func (w *weights) paddedCols() int { return w.groups * w.groupCols }
+
+func (w *weights) panelBytes() int { return w.groups * w.groupBytes }
+
+// setGroups chooses the columns that share a header. It reports whether no
+// group spans two blocks.
+func (w *weights) setGroups(blockCols int) (fits bool) {
+	if blockCols < w.cols && blockCols%matmul.Unit == 0 && blockCols <= maxIntegerCols {
+		w.groups, w.groupCols = shapes.CeilDiv(w.cols, blockCols), blockCols
+		return true
+	}
+	fits, longest := blockCols >= w.cols, maxFloatCols
+	switch {
+	case fits && w.format.Codec == matmul.Ternary:
+		longest = maxTernaryCols
+	case fits && w.format.Codec.IsInteger():
+		longest = maxIntegerCols
+	}
+	w.groups = shapes.CeilDiv(w.cols, longest)
+	w.groupCols = shapes.CeilDiv(w.cols, max(w.groups, 1)*matmul.Unit) * matmul.Unit
+	if w.groups > 0 {
+		w.groups = shapes.CeilDiv(w.cols, w.groupCols) // rounding up may have emptied the last
+	}
+	return fits
+}
+
+// locate points t at the weights from one group of one panel on.
+func (w *weights) locate(t *matmul.Tile, panel, group int) {
+	t.Format = w.format
+	t.Headers = w.data[(panel*w.groups+group)*w.groupBytes:]
+	t.Codes = t.Headers[w.format.Header.Bytes():]
+	t.CodeStride, t.HeaderStride = w.groupBytes, w.groupBytes
+}
+
+// element says how the kernels read an element format.
+type element struct {
+	codec  matmul.Codec
+	offset int32
+	table  [16]byte
+	factor float32    // the format's values over the codec's
+	zero   byte       // a byte of zeros
+	nans   string     // codes that the codec would read as numbers
+	recode *[256]byte // to the codec's codes, if they differ
+}
+
+var elements = map[dtype.Type]*element{
+	dtype.Ternary:  {codec: matmul.Ternary, offset: 2, factor: 1, zero: 0xAA},
+	dtype.Int8:     {codec: matmul.Int8, offset: 128, factor: 1},
+	dtype.Int4:     nibbles(dtype.Int4, 1, 8, 0x88),
+	dtype.E2M1:     nibbles(dtype.E2M1, 0.5, 12, 0),
+	dtype.E4M3FN:   {codec: matmul.E4M3, factor: 256, nans: "\x7F\xFF"},
+	dtype.E4M3FNUZ: {codec: matmul.E4M3, factor: 128, nans: "\x80"},
+	dtype.E5M2:     {codec: matmul.E5M2, factor: 1},
+	dtype.E5M2FNUZ: {codec: matmul.E5M2FNUZ, factor: 1, nans: "\x80"},
+	dtype.E2M3:     withinE4M3(dtype.E2M3),
+	dtype.E3M2:     withinE4M3(dtype.E3M2),
+}
+
+// nibbles describes a 4-bit format whose values are multiples of step.
+func nibbles(t dtype.Type, step float32, offset int32, zero byte) *element {
+	e := &element{codec: matmul.Nibble, offset: offset, factor: step, zero: zero}
+	for code := range e.table {
+		e.table[code] = byte(int32(t.Decode(uint64(code))/step) + offset)
+	}
+	return e
+}
+
+// withinE4M3 describes a 6-bit format, all of whose values E4M3FN has too.
+func withinE4M3(t dtype.Type) *element {
+	e := &element{codec: matmul.E4M3, factor: 256, recode: new([256]byte)}
+	for code := range e.recode {
+		e.recode[code] = byte(dtype.E4M3FN.Encode(t.Decode(uint64(code)), dtype.Saturate))
+	}
+	return e
+}
+
+// fineScales holds blocks that groups cannot follow, such as 1x7 or 32x1. They
+// are applied to each run of decoded weights, in plain Go.
+type fineScales struct {
+	grid
+	scales     []float32
+	zeroPoints []byte
+}
+
+// apply scales steps of the F32 codec that start at the given element of w.
+func (f *fineScales) apply(steps []float32, w *weights, row, col int) {
+	var rowParts [panelRows]int
+	rows := min(panelRows, w.rows-row)
+	for n := range rows {
+		rowParts[n] = f.rowPart(row + n)
+	}
+	for ; len(steps) > 0 && col < w.cols; steps, col = steps[panelRows:], col+1 {
+		colPart := f.colPart(col)
+		for n, rowPart := range rowParts[:rows] {
+			weight := steps[n]
+			if len(f.zeroPoints) > 0 {
+				weight -= float32(int32(f.zeroPoints[rowPart+colPart]) - w.format.Offset)
+			}
+			steps[n] = weight * f.scales[rowPart+colPart]
+		}
+	}
+}
+
+var minusZero = math.Float32frombits(1 << 31)
