@@ -1,0 +1,98 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/neon/a64"
+)
+
+// codec is a form of packed weights, by its name in package matmul.
+type codec struct {
+	name           string
+	cols, rowBytes int // of a step
+}
+
+var (
+	ternary  = codec{"Ternary", 16, 4}
+	nibble   = codec{"Nibble", 8, 4}
+	byteInt  = codec{"Int8", 4, 4}
+	e4m3     = codec{"E4M3", 2, 2}
+	e5m2     = codec{"E5M2", 2, 2}
+	e5m2fnuz = codec{"E5M2FNUZ", 2, 2}
+	float    = codec{"F32", 1, 4}
+)
+
+func (c codec) stepBytes() int { return panelRows * c.rowBytes }
+
+const tileSignature = "(t *Tile)"
+
+// products is the assembly of package matmul, and the methods that install it.
+type products struct {
+	a64.File
+	install strings.Builder
+}
+
+// method writes a method of builder, whose statements body adds.
+func (p *products) method(name string, body func()) {
+	p.line("\nfunc (b builder) %s() {", name)
+	body()
+	p.line("}")
+}
+
+func (p *products) line(format string, args ...any) { fmt.Fprintf(&p.install, format+"\n", args...) }
+
+// family installs the kernels of a codec for 1 to most rows of activations.
+func (p *products) family(c codec, operand string, most int, kernel func(rows int) string) {
+	var names []string
+	for rows := 1; rows <= most; rows++ {
+		names = append(names, kernel(rows))
+	}
+	p.line("b.product(%s, %s, 1, %s)", c.name, operand, strings.Join(names, ", "))
+}
+
+func writeMatmul(dir string) error {
+	var p products
+	p.method("useNEON", func() {
+		p.floatProducts()
+		p.integerProducts(widening, 2, ternary, nibble, byteInt)
+		p.rowKernels()
+		p.limits()
+	})
+	p.method("useSDOT", func() { p.integerProducts(signedDot, 8, ternary, nibble, byteInt) })
+	p.method("useUSDOT", func() { p.integerProducts(mixedDot, 8, byteInt) })
+	p.method("useUSMMLA", p.matrixProducts)
+	p.Declare("%s", &p.install)
+	return p.Write(dir, "neon")
+}
+
+func (p *products) limits() {
+	const block, ahead = 256, 3 << 10
+	for _, name := range []string{"read", "readAhead"} {
+		p.line("b.%s = %s", name, p.Func(name+"NEON", "(data []byte)", func(f *function) {
+			data := f.Arg("data_base")
+			f.Loop("block", f.Arg("data_len"), block, func() {
+				if name == "readAhead" {
+					f.Prefetch(data, ahead, block)
+				}
+				f.Next(data, f.Vectors(block/16)...)
+			})
+		}))
+	}
+	p.peak("XF32", "FMLA", 4, "fmla.4s")
+}
+
+// peak installs a loop of independent instructions, each of that many multiply-adds.
+func (p *products) peak(operand, name string, products int, instruction string, lane ...vector) {
+	const chains = 24
+	kernel := p.Func("peak"+name, "(rounds int)", func(f *function) {
+		a, b, sums := f.Bytes(0x3F), f.Bytes(0x3E), f.Vectors(chains)
+		f.Clear(sums...)
+		f.Loop("round", f.Arg("rounds"), 1, func() {
+			for _, sum := range sums {
+				f.Op(instruction, append([]vector{sum, a, b}, lane...)...)
+			}
+		})
+	})
+	p.line("b.peaks[%s] = Peak{%s, %d}", operand, kernel, chains*products)
+}
