@@ -6,8 +6,7 @@ import "golang.org/x/sys/cpu"
 
 func supported() []Level {
 	x86 := &cpu.X86
-	// x/sys/cpu has no flag for F16C, which every chip with FMA and AVX2 has.
-	if !x86.HasAVX2 || !x86.HasFMA || !x86.HasBMI2 {
+	if !x86.HasAVX2 || !x86.HasFMA || !x86.HasF16C || !x86.HasBMI2 {
 		return []Level{Generic}
 	}
 	if !x86.HasAVX512F || !x86.HasAVX512BW || !x86.HasAVX512DQ || !x86.HasAVX512VL {

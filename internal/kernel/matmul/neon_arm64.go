@@ -17,12 +17,6 @@ func floatNibbleNEONx1(t *Tile)
 func floatNibbleNEONx2(t *Tile)
 
 //go:noescape
-func floatNibbleNEONx3(t *Tile)
-
-//go:noescape
-func floatNibbleNEONx4(t *Tile)
-
-//go:noescape
 func decodeNibbleToF32NEON(t *Tile)
 
 //go:noescape
@@ -30,12 +24,6 @@ func floatInt8NEONx1(t *Tile)
 
 //go:noescape
 func floatInt8NEONx2(t *Tile)
-
-//go:noescape
-func floatInt8NEONx3(t *Tile)
-
-//go:noescape
-func floatInt8NEONx4(t *Tile)
 
 //go:noescape
 func decodeInt8ToF32NEON(t *Tile)
@@ -60,12 +48,6 @@ func floatE5M2NEONx1(t *Tile)
 
 //go:noescape
 func floatE5M2NEONx2(t *Tile)
-
-//go:noescape
-func floatE5M2NEONx3(t *Tile)
-
-//go:noescape
-func floatE5M2NEONx4(t *Tile)
 
 //go:noescape
 func decodeE5M2ToF32NEON(t *Tile)
@@ -283,13 +265,13 @@ func peakUSMMLA(rounds int)
 func (b builder) useNEON() {
 	b.product(Ternary, XF32, 1, floatTernaryNEONx1)
 	b.decoders[Ternary][XF32] = decodeTernaryToF32NEON
-	b.product(Nibble, XF32, 1, floatNibbleNEONx1, floatNibbleNEONx2, floatNibbleNEONx3, floatNibbleNEONx4)
+	b.product(Nibble, XF32, 1, floatNibbleNEONx1, floatNibbleNEONx2)
 	b.decoders[Nibble][XF32] = decodeNibbleToF32NEON
-	b.product(Int8, XF32, 1, floatInt8NEONx1, floatInt8NEONx2, floatInt8NEONx3, floatInt8NEONx4)
+	b.product(Int8, XF32, 1, floatInt8NEONx1, floatInt8NEONx2)
 	b.decoders[Int8][XF32] = decodeInt8ToF32NEON
 	b.product(E4M3, XF32, 1, floatE4M3NEONx1, floatE4M3NEONx2, floatE4M3NEONx3, floatE4M3NEONx4)
 	b.decoders[E4M3][XF32] = decodeE4M3ToF32NEON
-	b.product(E5M2, XF32, 1, floatE5M2NEONx1, floatE5M2NEONx2, floatE5M2NEONx3, floatE5M2NEONx4)
+	b.product(E5M2, XF32, 1, floatE5M2NEONx1, floatE5M2NEONx2)
 	b.decoders[E5M2][XF32] = decodeE5M2ToF32NEON
 	b.product(E5M2FNUZ, XF32, 1, floatE5M2FNUZNEONx1)
 	b.decoders[E5M2FNUZ][XF32] = decodeE5M2FNUZToF32NEON

@@ -12,7 +12,7 @@ func (p *products) floatProducts() {
 	for _, family := range []struct {
 		codec
 		rows int
-	}{{ternary, 1}, {nibble, 4}, {byteInt, 4}, {e4m3, 4}, {e5m2, 4}, {e5m2fnuz, 1}, {float, 6}} {
+	}{{ternary, 1}, {nibble, 2}, {byteInt, 2}, {e4m3, 4}, {e5m2, 2}, {e5m2fnuz, 1}, {float, 6}} {
 		c := family.codec
 		p.family(c, "XF32", family.rows, func(rows int) string {
 			return p.Func(fmt.Sprintf("float%sNEONx%d", c.name, rows), tileSignature, func(f *function) {
