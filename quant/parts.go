@@ -41,21 +41,26 @@ type Data struct {
 // changes the tensor's shape or recipe.
 func (t *Tensor) Parts() Parts {
 	parts := Parts{Shape: t.Shape(), DType: t.dtype, Recipe: t.Recipe()}
-	for side, data := range []*Data{&parts.Rowwise, &parts.Columnwise} {
-		if t.usage&usages[side] == 0 {
-			continue
-		}
-		planes, spec := t.planesOf(side), t.specOf(side)
-		l := spec.Layout(t.rows, t.cols)
-		// The sizes were checked when the planes were made.
-		data.Codes, _ = tensor.FromBytes(dtype.Uint8, planes.Codes, l.Rows, l.RowBytes)
-		data.Scales, _ = tensor.FromBytes(planes.ScaleType, planes.Scales, l.GridRows, l.GridCols)
-		if spec.Rule == recipe.MinMax {
-			data.ZeroPoints, _ = tensor.FromBytes(dtype.Uint8, planes.ZeroPoints, l.GridRows, l.GridCols)
-		}
-		data.Global = planes.Global
+	if t.usage&Rowwise != 0 {
+		parts.Rowwise = t.dataOf(0)
+	}
+	if t.usage&Columnwise != 0 {
+		parts.Columnwise = t.dataOf(1)
 	}
 	return parts
+}
+
+func (c *contents) dataOf(side int) Data {
+	planes, spec := c.planesOf(side), c.specOf(side)
+	l := spec.Layout(c.rows, c.cols)
+	data := Data{Global: planes.Global}
+	// The sizes were checked when the planes were made.
+	data.Codes, _ = tensor.FromBytes(dtype.Uint8, planes.Codes, l.Rows, l.RowBytes)
+	data.Scales, _ = tensor.FromBytes(planes.ScaleType, planes.Scales, l.GridRows, l.GridCols)
+	if spec.Rule == recipe.MinMax {
+		data.ZeroPoints, _ = tensor.FromBytes(dtype.Uint8, planes.ZeroPoints, l.GridRows, l.GridCols)
+	}
+	return data
 }
 
 // FromParts builds a tensor over existing memory, such as a mapped file. Its

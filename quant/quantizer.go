@@ -125,7 +125,11 @@ func (z Quantizer) currentSpec() (recipe.Spec, error) {
 	if z.Delayed != nil {
 		return z.Delayed.spec(), nil
 	}
-	return z.Recipe.spec(), nil
+	spec := z.Recipe.spec()
+	if z.Usage&Columnwise != 0 && spec.Rule == recipe.AbsMean && !spec.PerTensor() {
+		return spec, errors.New("ternary blocks lie within a row, so there is no column-wise copy")
+	}
+	return spec, nil
 }
 
 // takeMemory gives c its planes: old's where that is safe, else new ones.

@@ -1,0 +1,29 @@
+package tensor_test
+
+import (
+	"fmt"
+	"log"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+func Example() {
+	x, err := tensor.Of([]float32{0.1, 0.2, 0.3, 0.4, 0.5, 0.6}, 2, 3)
+	if err != nil {
+		log.Fatal(err)
+	}
+	half, err := tensor.New(dtype.BF16, x.Shape()...)
+	if err != nil {
+		log.Fatal(err)
+	}
+	if err := tensor.Convert(half, x); err != nil {
+		log.Fatal(err)
+	}
+	errors, err := tensor.Compare(half, x)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%v is within %.4f, at %.0f dB\n", half, errors.Largest, errors.SNR)
+	// Output: bf16[2 3] is within 0.0016, at 54 dB
+}
