@@ -53,21 +53,22 @@ func (r repoCache) complete(revision string) (string, error) {
 	if commit == "" || err != nil {
 		return "", fmt.Errorf("revision %s is not in the cache at %s", revision, r.folder)
 	}
-	names := make([]string, len(entries))
-	for i, entry := range entries {
-		names[i] = entry.Name()
+	exists := func(name string) bool {
+		_, err := os.Stat(filepath.Join(folder, name)) // a link may have lost its blob
+		return err == nil
+	}
+	var names []string
+	for _, entry := range entries {
+		if exists(entry.Name()) {
+			names = append(names, entry.Name())
+		}
 	}
 	weights, err := weightFiles(names)
 	if err == nil {
-		weights, err = withShards(folder, weights)
+		_, err = withShards(folder, weights, exists)
 	}
 	if err != nil {
 		return "", fmt.Errorf("the cached copy at %s cannot be used: %w", folder, err)
-	}
-	for _, name := range weights {
-		if _, err := os.Stat(filepath.Join(folder, name)); err != nil {
-			return "", fmt.Errorf("the cached copy at %s lacks %s", folder, name)
-		}
 	}
 	return folder, nil
 }

@@ -40,7 +40,8 @@ func (d *download) run(ctx context.Context, listing map[string]entry) error {
 	if err := d.files(ctx, listing, append(sideFiles(names), indexes...)); err != nil {
 		return err
 	}
-	if weights, err = withShards(d.store.snapshot(d.commit), weights); err != nil {
+	listed := func(name string) bool { return listing[name].Path != "" }
+	if weights, err = withShards(d.store.snapshot(d.commit), weights, listed); err != nil {
 		return err
 	}
 	return d.files(ctx, listing, weights)
@@ -53,11 +54,7 @@ func (d *download) pointer(name string) string {
 func (d *download) files(ctx context.Context, listing map[string]entry, names []string) error {
 	var missing []entry
 	for _, name := range names {
-		file, listed := listing[name]
-		if !listed {
-			return fmt.Errorf("its index names %s, which is not in the repository", name)
-		}
-		if !hasFile(d.pointer(name), file.Size) {
+		if file := listing[name]; !hasFile(d.pointer(name), file.Size) {
 			missing = append(missing, file)
 			d.total += file.Size
 		}

@@ -201,7 +201,7 @@ func TestRefusesNamesOutsideTheFolder(t *testing.T) {
 		}
 		newFixture(t, map[string][]byte{index: fmt.Appendf(nil, `{"weight_map":{"a":%q}}`, name)}).fails(mainID, "outside the model's folder")
 	}
-	newFixture(t, map[string][]byte{index: []byte(`{"weight_map":{"a":"gone"}}`)}).fails(mainID, "not in the repository")
+	newFixture(t, map[string][]byte{index: []byte(`{"weight_map":{"a":"gone"}}`)}).fails(mainID, "which is missing")
 }
 
 func TestTokenStaysOnTheHub(t *testing.T) {

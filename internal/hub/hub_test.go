@@ -34,9 +34,9 @@ func neededFiles() map[string][]byte {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(weights)
 	return map[string][]byte{
 		"config.json": []byte(`{"model_type":"llama"}`), "é #1?.txt": []byte("odd name"), "__init__.py": {},
-		"1_Pooling/config.json": []byte("{}"),
-		index:                   []byte(`{"weight_map":{"a":"` + shard + `","b":"model-00002-of-00002.safetensors"}}`),
-		shard:                   weights, "model-00002-of-00002.safetensors": weights[:999],
+		"1_Pooling/config.json": []byte("{}"), "2_Dense/pytorch_model.bin": {1}, "tokenizer.bin": {2},
+		index: []byte(`{"weight_map":{"a":"` + shard + `","b":"model-00002-of-00002.safetensors"}}`),
+		shard: weights, "model-00002-of-00002.safetensors": weights[:999],
 	}
 }
 
@@ -167,7 +167,7 @@ func TestOffline(t *testing.T) {
 		t.Errorf("asked the server: %v", requests)
 	}
 	check(t, os.Remove(f.store.blob(f.server.ETag(shard))))
-	if _, err := f.client.Fetch(t.Context(), mainID); err == nil || !strings.Contains(err.Error(), "lacks "+shard) {
+	if _, err := f.client.Fetch(t.Context(), mainID); err == nil || !strings.Contains(err.Error(), shard+`", which is missing`) {
 		t.Errorf("got %v, want the missing shard named", err)
 	}
 }

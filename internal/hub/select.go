@@ -21,21 +21,26 @@ const (
 var (
 	weightsPattern = regexp.MustCompile(`(?i)\.(safetensors|bin|pt|pth|ckpt|gguf|ggml|h5|msgpack|onnx|onnx_data|ot|tflite|pb|npz|nemo|mlmodel|keras)(\.index(\.\w+)?\.json)?$|tfevents`)
 	mediaPattern   = regexp.MustCompile(`(?i)\.(png|jpe?g|gif|webp|svg|mp[34]|wav|flac|pdf|zip|tar|gz|parquet)$`)
+	modulePattern  = regexp.MustCompile(`^\d+_[A-Z].*/`) // a part of a sentence-transformers model, weights and all
 	shardPattern   = regexp.MustCompile(`-\d+-of-\d+\.safetensors$`)
 )
+
+func isWeights(name string) bool {
+	return weightsPattern.MatchString(name) && !strings.Contains(path.Base(name), "tokenizer") && !modulePattern.MatchString(name)
+}
 
 // sideFiles picks what travels with the weights: configs, tokenizers, templates
 // and code. A subfolder with weights in it is another export, and is left whole.
 func sideFiles(names []string) []string {
 	exports := map[string]bool{}
 	for _, name := range names {
-		if folder, _, nested := strings.Cut(name, "/"); nested && weightsPattern.MatchString(name) {
+		if folder, _, nested := strings.Cut(name, "/"); nested && isWeights(name) {
 			exports[folder] = true
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(names), func(name string) bool {
 		folder, _, _ := strings.Cut(name, "/")
-		return exports[folder] || strings.HasPrefix(name, ".") || weightsPattern.MatchString(name) || mediaPattern.MatchString(name)
+		return exports[folder] || strings.HasPrefix(name, ".") || isWeights(name) || mediaPattern.MatchString(name)
 	})
 }
 
@@ -79,8 +84,9 @@ func noWeights(names []string) error {
 }
 
 // withShards adds to weights the files that an index among them names. The index
-// must be in folder.
-func withShards(folder string, weights []string) ([]string, error) {
+// must be in folder, and those files must exist, unless the index is a leftover
+// beside a model in one file.
+func withShards(folder string, weights []string, exists func(name string) bool) ([]string, error) {
 	all := map[string]bool{}
 	for _, name := range weights {
 		if all[name] = true; !strings.HasSuffix(name, indexSuffix) {
@@ -97,10 +103,16 @@ func withShards(folder string, weights []string) ([]string, error) {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}
 		for _, shard := range index.WeightMap {
-			if !staysInside(path.Clean(shard)) {
+			shard = path.Clean(shard)
+			switch {
+			case all[shard]:
+			case !staysInside(shard):
 				return nil, fmt.Errorf("%s names %.200q, which is outside the model's folder", name, shard)
+			case exists(shard):
+				all[shard] = true
+			case len(weights) == 1:
+				return nil, fmt.Errorf("%s names %.200q, which is missing", name, shard)
 			}
-			all[path.Clean(shard)] = true
 		}
 	}
 	return slices.Sorted(maps.Keys(all)), nil

@@ -1,0 +1,198 @@
+//go:build unix
+
+package main
+
+import (
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/safetensors"
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+// longJob is a conversion that lasts long enough to be caught in the middle.
+type longJob struct {
+	*testing.T
+	source string
+	want   map[string]string
+	took   time.Duration
+}
+
+func newLongJob(t *testing.T) longJob {
+	const shards, rows, cols = 6, 512, 2048
+	job := longJob{T: t, source: t.TempDir()}
+	random, weightMap := rand.New(rand.NewPCG(1, 2)), map[string]string{}
+	for i := range shards {
+		values := make([]dtype.BFloat16, rows*cols)
+		for j := range values {
+			values[j] = dtype.NewBFloat16(random.Float32() - 0.5)
+		}
+		name, file := fmt.Sprintf("model.layers.%d.mlp.down_proj.weight", i), fmt.Sprintf("model-%05d-of-%05d.safetensors", i+1, shards)
+		weightMap[name] = file
+		check(t, safetensors.Save(filepath.Join(job.source, file), map[string]*tensor.Dense{name: must(tensor.Of(values, rows, cols))}, nil))
+	}
+	for name, value := range map[string]any{
+		"config.json":                  map[string]any{"model_type": "llama", "num_hidden_layers": shards},
+		"model.safetensors.index.json": map[string]any{"weight_map": weightMap},
+	} {
+		check(t, os.WriteFile(filepath.Join(job.source, name), must(json.Marshal(value)), 0o666))
+	}
+	out, began := freshPath(t), time.Now()
+	job.slowly(out).ends(0)
+	job.took, job.want = time.Since(began), hashes(t, out)
+	return job
+}
+
+func (job longJob) slowly(dst string, flags ...string) *process {
+	return command(job.T, append([]string{"quantize", job.source, dst, "--threads", "1"}, flags...)...).with("LOWBIT_ISA=generic")
+}
+
+// paused returns a run that is stopped with a shard finished and more to go.
+func (job longJob) paused() (run *process, dst string) {
+	for range 20 {
+		dst = freshPath(job.T)
+		begun := func() int { return len(must(filepath.Glob(filepath.Join(filepath.Dir(dst), "*", "*.shard")))) }
+		run = job.slowly(dst).start()
+		for deadline := time.Now().Add(3 * time.Minute); begun() < 2 && hashes(job.T, dst) == nil && time.Now().Before(deadline); {
+			time.Sleep(time.Millisecond)
+		}
+		check(job.T, run.Process.Signal(syscall.SIGSTOP))
+		if count := begun(); count >= 2 && count <= 4 {
+			return run, dst
+		}
+		check(job.T, run.Process.Signal(syscall.SIGCONT))
+		run.ends(0)
+	}
+	job.Fatal("the job always finished before it could be paused")
+	return nil, ""
+}
+
+func (job longJob) finishes(dst string, flags ...string) *process {
+	job.Helper()
+	run := succeeds(job.T, append([]string{"quantize", job.source, dst}, flags...)...)
+	holds(job.T, dst, job.want)
+	standsAlone(job.T, dst)
+	return run
+}
+
+func TestKilledAtRandomMoments(t *testing.T) {
+	job, random := newLongJob(t), rand.New(rand.NewPCG(3, 4))
+	before, rounds, killed := hashes(t, job.source), 12, 0
+	if testing.Short() {
+		rounds = 4
+	}
+	for round := range rounds {
+		dst := freshPath(t)
+		if round%2 == 1 {
+			dst = copyOf(t, fixtures+"ct-w8a8")
+		}
+		old := hashes(t, dst)
+		for range 2 { // the second kill hits a run that is resuming
+			run := job.slowly(dst, "--force").start()
+			time.Sleep(time.Duration(random.Float64() * float64(job.took)))
+			check(t, run.Process.Kill())
+			if run.status() < 0 {
+				killed++
+			}
+			if got := hashes(t, dst); !cmp.Equal(got, old) && !cmp.Equal(got, job.want) {
+				t.Fatalf("round %d: after a kill, the destination is neither the old nor the new one: %v", round, got)
+			}
+		}
+		job.finishes(dst, "--force")
+	}
+	if holds(t, job.source, before); killed == 0 {
+		t.Error("no kill landed")
+	}
+}
+
+func TestInterrupted(t *testing.T) {
+	job := newLongJob(t)
+	for _, signal := range []os.Signal{syscall.SIGINT, syscall.SIGTERM} {
+		run, dst := job.paused()
+		check(t, run.Process.Signal(signal))
+		check(t, run.Process.Signal(syscall.SIGCONT))
+		run.ends(1, "interrupted", "finished shards are kept")
+		holds(t, dst, nil)
+		job.finishes(dst).prints("resumed")
+	}
+}
+
+func TestLeftoversOfAnotherSchemeAreNotResumed(t *testing.T) {
+	job := newLongJob(t)
+	run, dst := job.paused()
+	check(t, run.Process.Kill())
+	run.status()
+	want := freshPath(t)
+	succeeds(t, "quantize", job.source, want, "--scheme", "int8")
+	job.want = hashes(t, want)
+	job.finishes(dst, "--scheme", "int8")
+}
+
+func TestTwoRunsToOneDestination(t *testing.T) {
+	job := newLongJob(t)
+	first, dst := job.paused()
+	command(t, "quantize", job.source, dst, "--scheme", "int8", "--force").ends(1, "another")
+	check(t, first.Process.Signal(syscall.SIGCONT))
+	first.ends(0)
+	holds(t, dst, job.want)
+
+	for range 4 {
+		dst := freshPath(t)
+		runs := []*process{job.slowly(dst).start(), job.slowly(dst).start(), job.slowly(dst).start()}
+		statuses := []int{runs[0].status(), runs[1].status(), runs[2].status()}
+		if slices.Sort(statuses); !slices.Equal(statuses, []int{0, 1, 1}) {
+			t.Errorf("three runs at once ended with %v", statuses)
+		}
+		holds(t, dst, job.want)
+		standsAlone(t, dst)
+	}
+}
+
+// inShell makes the process run the script, in which "$@" is the command.
+func (p *process) inShell(script string, wrapper ...string) *process {
+	p.Args = slices.Concat(wrapper, []string{"sh", "-c", script, "sh"}, p.Args)
+	p.Path = must(exec.LookPath(p.Args[0]))
+	return p
+}
+
+// A limit on file size makes writes fail as they do when a disk fills up midway.
+func TestWritesFailMidway(t *testing.T) {
+	job := newLongJob(t)
+	for _, dst := range []string{freshPath(t), copyOf(t, fixtures+"ct-w8a8")} {
+		old := hashes(t, dst)
+		command(t, "quantize", job.source, dst, "--force").inShell(`ulimit -f 500 && exec "$@"`).ends(1, "file too large")
+		holds(t, dst, old)
+		job.finishes(dst, "--force")
+	}
+}
+
+func TestDiskTooSmall(t *testing.T) {
+	disk := t.TempDir()
+	mount := `mount -t tmpfs -o size=256k none "$DISK"`
+	probe := exec.Command("unshare", "-rm", "sh", "-c", mount)
+	if probe.Env = append(os.Environ(), "DISK="+disk); probe.Run() != nil {
+		t.Skip("needs a private mount namespace for a small disk")
+	}
+	run := command(t, "quantize", dense, filepath.Join(disk, "out")).with("DISK=" + disk)
+	if run.inShell(mount+`; "$@"; status=$?; ls -A "$DISK"; exit $status`, "unshare", "-rm").ends(1, "free"); run.stdout.Len() > 0 {
+		t.Errorf("left on the disk: %s", &run.stdout)
+	}
+}
+
+func TestResultThatCannotBeWritten(t *testing.T) {
+	if _, err := os.Stat("/dev/full"); err != nil {
+		t.Skip("needs /dev/full")
+	}
+	command(t, "inspect", dense, "--json").inShell(`exec "$@" >/dev/full`).ends(1, "no space")
+}

@@ -1,0 +1,90 @@
+package cli
+
+import (
+	"context"
+	"regexp"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lowbit-go/lowbit/internal/bench"
+)
+
+func (a *app) benchCommand() *cobra.Command {
+	var pattern string
+	command := &cobra.Command{
+		Use:   "bench",
+		Short: "Time the kernels beside this machine's limit",
+		Long: `Time the kernels beside this machine's limit, which is measured in the same run:
+moving the same bytes with no arithmetic, or the multiply instruction's peak,
+whichever is slower. A case is named OP/RECIPE/DTYPE/SHAPE/tTHREADS.`,
+		Example: "  lowbit bench --run 'quantize/mxfp8/.*/512x1024'",
+		Args:    cobra.NoArgs,
+		RunE: func(command *cobra.Command, _ []string) error {
+			cases, err := a.benchCases(pattern)
+			if err != nil {
+				return err
+			}
+			return a.measure(command.Context(), cases)
+		},
+	}
+	command.Flags().StringVar(&pattern, "run", "", "run only the cases whose names match `REGEXP`")
+	a.deviceFlag(command)
+	command.Flags().IntVar(&a.threads, "threads", 0, "run only the cases that use `N` threads")
+	return command
+}
+
+func (a *app) benchCases(pattern string) ([]bench.Case, error) {
+	wanted, err := regexp.Compile(pattern)
+	if err != nil {
+		return nil, usagef("--run: %w", err)
+	}
+	onGPU, err := a.onGPU()
+	if err != nil {
+		return nil, err
+	}
+	cases := slices.Concat(bench.Quantize(), bench.Linear())
+	if onGPU {
+		cases = bench.CUDA()
+	}
+	example := cases[0].Name()
+	cases = slices.DeleteFunc(cases, func(c bench.Case) bool {
+		return !wanted.MatchString(c.Name()) || a.threads != 0 && c.Threads != a.threads
+	})
+	if len(cases) == 0 {
+		return nil, usagef("no case matches --run %q and --threads %d; names look like %s", pattern, a.threads, example)
+	}
+	return cases, nil
+}
+
+// measure prints each row as it is ready, since a full run takes minutes.
+func (a *app) measure(ctx context.Context, cases []bench.Case) error {
+	width := 0
+	for _, c := range cases {
+		width = max(width, len(c.Name()))
+	}
+	var results []bench.Result
+	row := func(cells ...any) {
+		(&page{a.stdout}).line("%-*s  %-10s  %8s  %8s  %8s", append([]any{width}, cells...)...)
+	}
+	for i, c := range cases {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		result, err := c.Run()
+		if err != nil {
+			return err
+		}
+		if results = append(results, result); a.json {
+			continue
+		}
+		if i == 0 {
+			row("Case", "Path", "Time", "Limit", "Of limit")
+		}
+		row(result.Name(), result.ISA, secondsText(result.Seconds), secondsText(result.LimitSeconds), percentText(result.LimitSeconds/result.Seconds))
+		if err := a.stdout.Flush(); err != nil {
+			return err
+		}
+	}
+	return a.print(results, func(*page) {})
+}

@@ -1,0 +1,160 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/cuda"
+	"github.com/lowbit-go/lowbit/dtype"
+)
+
+const writeHelp = sourceHelp + `
+A folder gives a folder and a file a file. DST appears whole or not at all, and
+an interrupted run carries on from its finished shards.`
+
+func (a *app) quantizeCommand() *cobra.Command {
+	var (
+		options checkpoint.QuantizeOptions
+		scales  string
+		rules   = []string{"minmax", "search"}
+		schemes []string
+	)
+	command := &cobra.Command{
+		Use:   "quantize SRC DST",
+		Short: "Quantize a checkpoint, or convert a quantized one",
+		Long:  "Quantize the linear layers of SRC, which may be quantized already.\n\n" + writeHelp,
+		Example: "  lowbit quantize model model-fp8\n" +
+			"  lowbit quantize model model-nvfp4 --scheme nvfp4 --scales search\n" +
+			"  lowbit quantize model model-int4 --scheme int4 --skip '*.layers.0.*' --dry-run",
+		Args: operands("SRC", "DST"),
+		RunE: func(command *cobra.Command, args []string) error {
+			rule, err := choose("scales", scales, rules)
+			if err != nil {
+				return err
+			}
+			if command.Flags().Changed("group-size") && options.GroupSize <= 0 {
+				return usagef("--group-size is %d, need 1 or more", options.GroupSize)
+			}
+			options.Search = rule == "search"
+			if err := options.Check(); err != nil {
+				return err
+			}
+			return a.convert(command.Context(), args[0], args[1], "quantizing", func(model *checkpoint.Model) (*checkpoint.Plan, error) {
+				return model.PlanQuantize(options)
+			})
+		},
+	}
+	for _, scheme := range checkpoint.Schemes() {
+		schemes = append(schemes, cobra.CompletionWithDesc(scheme.Name, scheme.Description))
+	}
+	flags := command.Flags()
+	choiceFlag(command, &options.Scheme, "scheme", "", schemes, "a `scheme` that 'lowbit schemes' lists (default: fp8, unless the layout or model needs another)")
+	choiceFlag(command, &options.Layout, "layout", "", checkpoint.Layouts(),
+		"the `layout` to write: "+strings.Join(checkpoint.Layouts(), ", ")+" (default: the first that fits)")
+	flags.IntVar(&options.GroupSize, "group-size", 0, "`N` weights share a scale, for int4 and int4-asym (default 128)")
+	choiceFlag(command, &scales, "scales", "minmax", rules, "the `rule` for scales: minmax, or search for the least squared error")
+	flags.StringArrayVar(&options.Skip, "skip", nil, "leave alone the layers that match `GLOB`; may be repeated")
+	flags.StringArrayVar(&options.Only, "only", nil, "quantize only the layers that match `GLOB`; may be repeated")
+	a.writeFlags(command)
+	return command
+}
+
+func (a *app) dequantizeCommand() *cobra.Command {
+	var (
+		name  string
+		names = []string{"bf16", "f16", "f32"}
+	)
+	command := &cobra.Command{
+		Use:     "dequantize SRC DST",
+		Short:   "Turn a quantized checkpoint back into 16-bit or 32-bit floats",
+		Long:    "Turn a quantized checkpoint of any layout back into floats.\n\n" + writeHelp,
+		Example: "  lowbit dequantize model-fp8 model-bf16",
+		Args:    operands("SRC", "DST"),
+		RunE: func(command *cobra.Command, args []string) (err error) {
+			var format dtype.Type
+			if command.Flags().Changed("dtype") {
+				if name, err = choose("dtype", name, names); err != nil {
+					return err
+				}
+				if format, err = dtype.Parse(name); err != nil {
+					return err
+				}
+			}
+			return a.convert(command.Context(), args[0], args[1], "dequantizing", func(model *checkpoint.Model) (*checkpoint.Plan, error) {
+				return model.PlanDequantize(format)
+			})
+		},
+	}
+	choiceFlag(command, &name, "dtype", "", names, "the `format` to write: bf16, f16 or f32 (default: the model's own, else bf16)")
+	a.writeFlags(command)
+	return command
+}
+
+func (a *app) writeFlags(command *cobra.Command) {
+	command.Flags().BoolVar(&a.dryRun, "dry-run", false, "show the plan and write nothing")
+	command.Flags().BoolVar(&a.force, "force", false, "replace DST, once the new one is complete")
+	a.deviceFlag(command)
+	a.threadsFlag(command)
+}
+
+// convert makes the cheap checks first: nothing is downloaded for a run that
+// cannot succeed.
+func (a *app) convert(ctx context.Context, src, dst, activity string, plan func(*checkpoint.Model) (*checkpoint.Plan, error)) (err error) {
+	onGPU, err := a.onGPU()
+	if err != nil {
+		return err
+	}
+	options := checkpoint.WriteOptions{Force: a.force, Threads: a.threads, Progress: a.status.progress(activity)}
+	if onGPU && !a.dryRun {
+		device, openErr := cuda.Open(0)
+		if openErr != nil {
+			return openErr
+		}
+		defer func() { err = errors.Join(err, device.Close()) }()
+		options.Device = device.Offload()
+	}
+	if _, remote := hubID(src); remote && !a.force && exists(dst) {
+		return suggestForce(fmt.Errorf("%s: %w", dst, fs.ErrExist))
+	}
+	return a.withModel(ctx, src, func(model *checkpoint.Model) error {
+		planned, err := plan(model)
+		if err != nil {
+			return err
+		}
+		return suggestForce(a.carryOut(ctx, planned, dst, options))
+	})
+}
+
+func (a *app) carryOut(ctx context.Context, plan *checkpoint.Plan, dst string, options checkpoint.WriteOptions) error {
+	outline := plan.Outline()
+	a.status.warn(outline.Warnings...)
+	if a.dryRun {
+		if err := a.print(outline, func(p *page) { p.plan(outline, dst) }); err != nil {
+			return err
+		}
+		return plan.CheckDestination(dst, a.force)
+	}
+	report, err := plan.Write(ctx, dst, options)
+	if err != nil {
+		return err
+	}
+	a.status.warn(report.Warnings[len(outline.Warnings):]...)
+	return a.print(report, func(p *page) {
+		if !a.status.quiet {
+			p.report(report, dst)
+		}
+	})
+}
+
+func suggestForce(err error) error {
+	if errors.Is(err, fs.ErrExist) {
+		return fmt.Errorf("%w; --force replaces it", err)
+	}
+	return err
+}

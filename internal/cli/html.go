@@ -1,0 +1,168 @@
+package cli
+
+import (
+	"bytes"
+	"crypto/sha256"
+	_ "embed" // the page's three parts
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"html/template"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/internal/atomicfile"
+)
+
+var (
+	//go:embed page.html
+	pageTemplate string
+	//go:embed page.css
+	pageStyle string
+	//go:embed page.js
+	pageScript string
+)
+
+// pageMark is near the top of every page, and lets a later run replace it.
+const pageMark = `<meta name="generator" content="lowbit compare">`
+
+// htmlPage is what page.js draws. It gets the names as data, never as markup.
+type htmlPage struct {
+	A        string    `json:"a"`
+	B        string    `json:"b"`
+	Relative float64   `json:"relative"`
+	Rows     []htmlRow `json:"rows"` // worst first
+	Maps     []htmlMap `json:"maps"`
+
+	Faults   []checkpoint.Fault `json:"faults"`
+	Warnings []string           `json:"warnings"`
+}
+
+type htmlRow struct {
+	Name     string  `json:"name"`
+	Shape    string  `json:"shape"`
+	FormatA  string  `json:"a"`
+	FormatB  string  `json:"b"`
+	Relative float64 `json:"relative"`
+	Largest  float64 `json:"largest"`
+}
+
+// htmlMap is one stack of layers, such as a decoder or a vision tower.
+type htmlMap struct {
+	Stack   string                      `json:"stack"`
+	Layers  []int                       `json:"layers"`
+	Modules map[string]map[int]htmlCell `json:"modules"`
+}
+
+// htmlCell is the worst tensor of a module in a layer: there are many if they are experts.
+type htmlCell struct {
+	Name     string  `json:"name"`
+	Relative float64 `json:"relative"`
+	Fault    string  `json:"fault,omitempty"`
+}
+
+func newHTMLPage(result *checkpoint.Comparison, nameA, nameB string) htmlPage {
+	page := htmlPage{A: printable(nameA), B: printable(nameB), Relative: result.Relative}
+	var cells []htmlCell // the worst come first
+	for _, fault := range result.Faults {
+		fault = checkpoint.Fault{Tensor: printable(fault.Tensor), Cause: printable(fault.Cause)}
+		page.Faults, cells = append(page.Faults, fault), append(cells, htmlCell{Name: fault.Tensor, Fault: fault.Cause})
+	}
+	for _, d := range result.Tensors {
+		row := htmlRow{printable(d.Name), shapeText(d.Shape), printable(d.FormatA), printable(d.FormatB), d.Relative, d.Largest}
+		page.Rows, cells = append(page.Rows, row), append(cells, htmlCell{Name: row.Name, Relative: row.Relative})
+	}
+	for _, warning := range result.Warnings {
+		page.Warnings = append(page.Warnings, printable(warning))
+	}
+	page.Maps = errorMaps(cells)
+	return page
+}
+
+// errorMaps places each tensor by the first number in its name.
+func errorMaps(worstFirst []htmlCell) []htmlMap {
+	stacks := map[string]htmlMap{}
+	for _, cell := range worstFirst {
+		pattern, numbers := splitNumbers(cell.Name)
+		if len(numbers) == 0 {
+			continue
+		}
+		stack, module, _ := strings.Cut(pattern, "*")
+		stack, module = strings.TrimSuffix(stack, "."), strings.TrimPrefix(strings.TrimSuffix(module, ".weight"), ".")
+		m, known := stacks[stack]
+		if !known {
+			m = htmlMap{Stack: stack, Modules: map[string]map[int]htmlCell{}}
+		}
+		if m.Modules[module] == nil {
+			m.Modules[module] = map[int]htmlCell{}
+		}
+		if _, taken := m.Modules[module][numbers[0]]; !taken {
+			m.Modules[module][numbers[0]], m.Layers = cell, append(m.Layers, numbers[0])
+		}
+		stacks[stack] = m
+	}
+	var sorted []htmlMap
+	for _, stack := range slices.Sorted(maps.Keys(stacks)) {
+		m := stacks[stack]
+		slices.Sort(m.Layers)
+		m.Layers = slices.Compact(m.Layers)
+		sorted = append(sorted, m)
+	}
+	return sorted
+}
+
+func (page htmlPage) render(out io.Writer) error {
+	parsed, err := template.New("page").Parse(pageTemplate)
+	if err != nil {
+		return err
+	}
+	// Browsers hash a script with plain line ends, whatever a checkout made of them.
+	script := strings.ReplaceAll(pageScript, "\r\n", "\n")
+	hash := sha256.Sum256([]byte(script))
+	return parsed.Execute(out, map[string]any{
+		"Data": page, "Style": template.CSS(pageStyle), "Script": template.JS(script),
+		"ScriptHash": base64.StdEncoding.EncodeToString(hash[:]),
+	})
+}
+
+// checkPagePath runs before the comparison, which can be long. It keeps a slip
+// such as "--html model/config.json" from costing a file.
+func checkPagePath(path string, force bool) error {
+	stat, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		if _, err := os.Stat(filepath.Dir(path)); err != nil {
+			return fmt.Errorf("--html %s: %w", path, err)
+		}
+		return nil
+	case err != nil:
+		return err
+	case !stat.Mode().IsRegular():
+		return fmt.Errorf("--html %s: not a regular file", path)
+	case force || stat.Size() == 0:
+		return nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	start, err := io.ReadAll(io.LimitReader(file, 512))
+	if err == nil && !bytes.Contains(start, []byte(pageMark)) {
+		err = fmt.Errorf("--html %s: %w, and is not a page that lowbit wrote", path, fs.ErrExist)
+	}
+	return errors.Join(err, file.Close())
+}
+
+func savePage(path string, page htmlPage) error {
+	var text bytes.Buffer
+	if err := page.render(&text); err != nil {
+		return err
+	}
+	return atomicfile.Replace(path, func(fresh string) error { return os.WriteFile(fresh, text.Bytes(), 0o666) })
+}
