@@ -259,11 +259,13 @@ func weights(shapes map[string][]int) tensors {
 	return all
 }
 
-// model saves a folder with a config and one or more shards.
+// model saves a folder with a config, unless nil, and one or more shards.
 func model(t *testing.T, config object, shards ...tensors) string {
 	t.Helper()
 	dir := t.TempDir()
-	writeFile(dir, "config.json", string(must(json.Marshal(config))))
+	if config != nil {
+		writeFile(dir, "config.json", string(must(json.Marshal(config))))
+	}
 	if len(shards) == 1 {
 		check(safetensors.Save(filepath.Join(dir, "model.safetensors"), shards[0], nil))
 		return dir

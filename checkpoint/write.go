@@ -209,7 +209,7 @@ func (p *Plan) writeShard(ctx context.Context, runner *stream.Runner, shard *pla
 	if err != nil {
 		return nil, err
 	}
-	out, err := safetensors.NewWriter(file, contents.Header)
+	out, err := safetensors.NewWriter(stream.NewSink(file), contents.Header)
 	if err != nil {
 		return nil, err
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"sync/atomic"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
@@ -235,8 +236,11 @@ func (c *conversion) round(w *worker, t weight.Tile, i int) (engine.Planes, erro
 	if (spec.SkipNaN || spec.Search) && !isFinite(x) {
 		return engine.Planes{}, errNotFinite
 	}
+	if spec.Store == recipe.StoreM && x.DType == dtype.F16 {
+		spec.Epsilon = max(spec.Epsilon, 2e-5) // whose reciprocal is within F16
+	}
 	input := x
-	if overflowsHalf(&spec, x.DType) {
+	if c.needsF32(x.DType) {
 		if input, err = w.cast(x, dtype.F32); err != nil {
 			return engine.Planes{}, err
 		}
@@ -256,11 +260,16 @@ func (c *conversion) round(w *worker, t weight.Tile, i int) (engine.Planes, erro
 	return p, err
 }
 
-// overflowsHalf reports whether NVFP4's global scale is beyond F16, as it is for
-// weights below 0.04. compressed-tensors then takes 1, which rounds most
-// weights to zero; working in F32 instead gives a file that it reads alike.
-func overflowsHalf(spec *recipe.Spec, t dtype.Type) bool {
-	return t == dtype.F16 && spec.TwoLevel() && spec.Statistic < 1 && engine.GlobalScale(spec, t, spec.Statistic) == 1
+// needsF32 reports whether NVFP4 must not round its global scale to the format
+// of the weights, as compressed-tensors does. Fused layers of several formats
+// would get several scales. And for F16 weights below 0.04 it overflows and
+// becomes 1, which rounds most of them to zero.
+func (c *conversion) needsF32(t dtype.Type) bool {
+	if !c.spec.TwoLevel() {
+		return false
+	}
+	return t == dtype.F16 && c.spec.Statistic < 1 && engine.GlobalScale(&c.spec, t, c.spec.Statistic) == 1 ||
+		slices.ContainsFunc(c.Group, func(p weight.Part) bool { return p.Matrix.ValueType(c.Decoded) != t })
 }
 
 // roundingError compares x with the first rows of p.

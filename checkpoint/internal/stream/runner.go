@@ -19,7 +19,7 @@ import (
 const (
 	// memoryBudget is for the tiles of all workers, at bytesPerElement: the most
 	// that values, their transpose or their copy, and two sets of codes take.
-	memoryBudget    = 56 << 20
+	memoryBudget    = 72 << 20
 	bytesPerElement = 12
 	// batchBytes of a source are measured and then converted, so that the second
 	// read comes from the page cache.

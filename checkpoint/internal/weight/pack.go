@@ -22,56 +22,6 @@ func exchange(a, b, low uint64, width uint) (uint64, uint64) {
 	return a ^ difference<<width, b ^ difference
 }
 
-// transposeShorts transposes four words of four 16-bit fields.
-func transposeShorts(a, b, c, d uint64) (_, _, _, _ uint64) {
-	a, b = exchange(a, b, lowShorts, 16)
-	c, d = exchange(c, d, lowShorts, 16)
-	a, c = exchange(a, c, lowHalf, 32)
-	b, d = exchange(b, d, lowHalf, 32)
-	return a, b, c, d
-}
-
-// transpose fills dst with the transpose of src, which has the given shape.
-func transpose(dst, src []byte, rows, cols, width int) {
-	doneRows, doneCols := 0, 0
-	if width == 2 {
-		doneRows, doneCols = rows&^3, cols&^3
-		transposeWords(dst, src, rows, cols)
-	}
-	const strip = 32 // rows whose cache lines stay in L1 while their columns are read
-	for first := 0; first < rows; first += strip {
-		for c := range cols {
-			start := first
-			if c < doneCols {
-				start = max(first, doneRows)
-			}
-			for r := start; r < min(first+strip, rows); r++ {
-				copy(dst[(c*rows+r)*width:][:width], src[(r*cols+c)*width:])
-			}
-		}
-	}
-}
-
-// transposeWords does the whole 4x4 squares of a matrix of 16-bit elements.
-func transposeWords(dst, src []byte, rows, cols int) {
-	const strip = 32
-	in, out := 2*cols, 2*rows
-	for first := 0; first < rows&^3; first += strip {
-		end := min(first+strip, rows&^3)
-		for c := 0; c+4 <= cols; c += 4 {
-			for r := first; r < end; r += 4 {
-				i, o := r*in+2*c, c*out+2*r
-				w, x, y, z := transposeShorts(le.Uint64(src[i:i+8]), le.Uint64(src[i+in:i+in+8]),
-					le.Uint64(src[i+2*in:i+2*in+8]), le.Uint64(src[i+3*in:i+3*in+8]))
-				le.PutUint64(dst[o:o+8], w)
-				le.PutUint64(dst[o+out:o+out+8], x)
-				le.PutUint64(dst[o+2*out:o+2*out+8], y)
-				le.PutUint64(dst[o+3*out:o+3*out+8], z)
-			}
-		}
-	}
-}
-
 // flipSigns turns bytes offset by 128 into two's complement.
 func flipSigns(codes []byte) {
 	for ; len(codes) >= 8; codes = codes[8:] {
@@ -116,7 +66,10 @@ func joinQuarters(dst []byte, rows *[4][]byte) {
 		// Byte j of a, b, c and d is now column 4j, 4j+1, 4j+2 and 4j+3.
 		a, b = exchange(a, b, lowBytes, 8)
 		c, d = exchange(c, d, lowBytes, 8)
-		a, c, b, d = transposeShorts(a, c, b, d)
+		a, c = exchange(a, c, lowShorts, 16)
+		b, d = exchange(b, d, lowShorts, 16)
+		a, b = exchange(a, b, lowHalf, 32)
+		c, d = exchange(c, d, lowHalf, 32)
 		out := dst[col : col+32]
 		le.PutUint64(out, a)
 		le.PutUint64(out[8:], c)

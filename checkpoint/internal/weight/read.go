@@ -2,7 +2,6 @@ package weight
 
 import (
 	"fmt"
-	"slices"
 
 	"github.com/lowbit-go/lowbit/internal/engine"
 	"github.com/lowbit-go/lowbit/internal/recipe"
@@ -26,11 +25,14 @@ func (m *Matrix) ReadDense(dst []byte, t Tile, scratch *Scratch) error {
 	if !m.Transposed {
 		return m.Data.read(dst, t.Row, t.Rows, int64(t.Col)*int64(width))
 	}
-	stored := scratch.Get(len(dst))
-	if err := m.Data.read(stored, t.Col, t.Cols, int64(t.Row)*int64(width)); err != nil {
-		return err
+	for first := 0; first < t.Cols; first += strip {
+		count := min(strip, t.Cols-first)
+		stored := scratch.Get(count * t.Rows * width)
+		if err := m.Data.read(stored, t.Col+first, count, int64(t.Row)*int64(width)); err != nil {
+			return err
+		}
+		transpose(dst[first*width:], t.Cols*width, stored, t.Rows*width, count, t.Rows, width)
 	}
-	transpose(dst, stored, t.Cols, t.Rows, width)
 	return nil
 }
 
@@ -96,13 +98,4 @@ func (m *Matrix) readQuarters(dst []byte, t Tile, scratch *Scratch) error {
 		done += rows
 	}
 	return nil
-}
-
-// TransposeEach transposes in place each rows by cols matrix in data.
-func TransposeEach(data []byte, rows, cols, width int) {
-	original := make([]byte, rows*cols*width)
-	for matrix := range slices.Chunk(data, len(original)) {
-		copy(original, matrix)
-		transpose(matrix, original, rows, cols, width)
-	}
 }

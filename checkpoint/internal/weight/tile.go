@@ -12,6 +12,11 @@ const (
 	CacheTile = 1 << 17
 	// LargeTile is the most that whole rows may take before they are cut.
 	LargeTile = 1 << 20
+	// TransposedTile is for matrices that are stored transposed. Twice as much
+	// saves system calls, and loses more to cache misses.
+	TransposedTile = 1 << 21
+
+	tallestTransposed = 1 << 13 // rows, which bounds the strips
 )
 
 // MaxGroup is the most rows or columns that a block may span, short of all.
@@ -53,9 +58,11 @@ func cut(a, b *Matrix, rows, rowStep, target int) Tiling {
 		if m.Spec != nil && m.Spec.Block[1] > 0 {
 			colStep = lcm(colStep, m.Spec.Block[1])
 		}
-		if m.Transposed {
-			target = LargeTile // each column costs a system call
-		}
+	}
+	if a.Transposed || b.Transposed {
+		// Each column of a transposed matrix costs a system call, and so does each
+		// row of the other if the tile is not whole rows. Tall tiles need the fewest.
+		target = min(TransposedTile, t.cols*tallestTransposed)
 	}
 	t.tileCols = max(t.cols, 1)
 	if widest := LargeTile / rowStep; t.cols > widest {

@@ -16,9 +16,15 @@ func (m *Matrix) WriteDense(w *safetensors.Writer, data []byte, t Tile, scratch 
 	if !m.Transposed {
 		return m.Data.move(w.WriteAt, data, t.Row, t.Rows, int64(t.Col)*int64(width))
 	}
-	stored := scratch.Get(len(data))
-	transpose(stored, data, t.Rows, t.Cols, width)
-	return m.Data.move(w.WriteAt, stored, t.Col, t.Cols, int64(t.Row)*int64(width))
+	for first := 0; first < t.Cols; first += strip {
+		count := min(strip, t.Cols-first)
+		stored := scratch.Get(count * t.Rows * width)
+		transpose(stored, t.Rows*width, data[first*width:], t.Cols*width, t.Rows, count, width)
+		if err := m.Data.move(w.WriteAt, stored, t.Col+first, count, int64(t.Row)*int64(width)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // WriteCodes stores the codes of a tile from Cut. For Quarters, codes holds
