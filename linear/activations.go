@@ -101,7 +101,7 @@ func (p *preparation) Do(index, task int) {
 		rowBytes := p.x.Cols * (p.x.DType.Bits() / 8)
 		src := p.x.Data[(p.first+m)*rowBytes:][:rowBytes]
 		if p.rounding == RoundInt8 {
-			p.quantize(dst, stats, p.workers[index].widen(src, p.x.DType, p.w))
+			p.quantize(dst, stats, src, p.workers[index])
 		} else {
 			p.convert(dst, src, p.workers[index])
 		}
@@ -120,14 +120,16 @@ func (w *worker) widen(src []byte, format dtype.Type, weights *weights) []float3
 	return row
 }
 
-func (p *preparation) quantize(dst []byte, stats []matmul.Stat, row []float32) {
-	w := p.w
-	if w.format.Codec != matmul.Ternary {
-		matmul.Quantize(dst, stats, row, w.groupCols, tinyFloor, w.format.Offset)
-		return
+func (p *preparation) quantize(dst []byte, stats []matmul.Stat, src []byte, worker *worker) {
+	w, floor, bitnet := p.w, float32(tinyFloor), p.w.format.Codec == matmul.Ternary
+	if bitnet {
+		floor = bitnetFloor
 	}
-	matmul.Quantize(dst, stats, row, w.groupCols, bitnetFloor, w.format.Offset)
-	for g := range stats {
+	direct := p.x.DType == dtype.BF16 && w.cols == w.paddedCols()
+	if !direct || !matmul.QuantizeBF16(dst, stats, src, w.groupCols, floor, w.format.Offset) {
+		matmul.Quantize(dst, stats, worker.widen(src, p.x.DType, w), w.groupCols, floor, w.format.Offset)
+	}
+	for g := 0; bitnet && g < len(stats); g++ {
 		stats[g].Scale = dtype.NewBFloat16(stats[g].Scale).Float32()
 	}
 }

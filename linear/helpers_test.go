@@ -16,17 +16,6 @@ import (
 
 var formats = []dtype.Type{dtype.F32, dtype.BF16, dtype.F16}
 
-func check(err error) {
-	if err != nil {
-		panic(err)
-	}
-}
-
-func must[T any](value T, err error) T {
-	check(err)
-	return value
-}
-
 func seeded(seed uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, 0)) }
 
 func convert(x *tensor.Dense, format dtype.Type) *tensor.Dense {

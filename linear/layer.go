@@ -29,7 +29,8 @@ var (
 	errNoLayer = errors.New("linear: the Layer was not made by New or FromDense")
 )
 
-// New returns a layer with the weights w, of shape [N, K]. It keeps no reference
+// New returns a layer with the weights w, of shape [N, K]; leading dimensions of
+// 1, as in a slice of stacked experts, are ignored. The layer keeps no reference
 // to w, so a file that w maps may be closed.
 func New(w *quant.Tensor, options ...Option) (*Layer, error) {
 	src, err := valuesOf(w)
@@ -37,7 +38,7 @@ func New(w *quant.Tensor, options ...Option) (*Layer, error) {
 		return nil, err
 	}
 	l := &Layer{recipe: w.Recipe()}
-	if err := l.build(&src, len(w.Shape()), options); err != nil {
+	if err := l.build(&src, w.Shape(), options); err != nil {
 		return nil, fmt.Errorf("linear: cannot make a layer of %v: %w", w, err)
 	}
 	return l, nil
@@ -57,15 +58,15 @@ func FromDense(w *tensor.Dense, r quant.Recipe, options ...Option) (*Layer, erro
 	return New(q, options...)
 }
 
-func (l *Layer) build(src *source, rank int, options []Option) error {
+func (l *Layer) build(src *source, shape []int, options []Option) error {
 	s, err := settingsOf(options)
 	if err = cmp.Or(err, isa.Err()); err != nil {
 		return err
 	}
 	n := src.layout.Rows
 	switch {
-	case rank != 2:
-		return fmt.Errorf("the weights have %d dimensions, need [N K]", rank)
+	case len(shape) < 2 || shape[len(shape)-2] != n:
+		return fmt.Errorf("the weights have %d dimensions, need [N K]", len(shape))
 	case s.bias != nil && (!kernel.IsDense(s.bias.DType()) || s.bias.Len() != n):
 		return fmt.Errorf("the bias is %v, need %d values in f32, f16 or bf16", s.bias, n)
 	}

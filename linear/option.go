@@ -13,8 +13,9 @@ import (
 //	Σ|w|·d + (K+16)·2⁻²³·(Σ|w|·(|x|+d) + |bias|)
 //
 // of the exact product with the dequantized weights, before it is rounded to
-// its own format, and unless a term overflows or is subnormal. d is the most
-// that the rounding moves an activation.
+// its own format. d is the most that the rounding moves an activation. The bound
+// holds for activations and scales that are zero or from 2⁻⁴⁰ to 2⁴⁰ in
+// magnitude; far outside that, a partial sum can overflow or underflow.
 type Rounding uint8
 
 // The roundings. Unless told otherwise, a layer uses RoundInt8 where its weights

@@ -18,6 +18,8 @@ const (
 	taskRows = 256
 	// taskBytes of weights stay in the second-level cache while the rows pass over them.
 	taskBytes = 128 << 10
+	// singleRowBytes bounds a call of assembly, which nothing can preempt, to 100 µs or so.
+	singleRowBytes = 1 << 20
 	// decodedBytes is how much of a panel is expanded at a time.
 	decodedBytes = 128 << 10
 	// bytesPerThread is the least work, in bytes of weights times rows, that pays
@@ -116,12 +118,23 @@ func (p *product) run(threads int) {
 		p.reserve(w, min(slabRows, p.y.Rows-p.first))
 		parallel.Run((*preparation)(p), shapes.CeilDiv(p.rows, rowsPerPreparation), threads)
 
-		p.rowTasks, p.taskPanels = shapes.CeilDiv(p.rows, taskRows), 1
-		if !p.decode {
-			p.taskPanels = max(min(taskBytes/w.panelBytes(), w.panels/(threads*tasksPerThread)), 1)
-		}
+		p.rowTasks, p.taskPanels = shapes.CeilDiv(p.rows, taskRows), max(p.panelsPerTask(threads), 1)
 		parallel.Run(p, p.rowTasks*shapes.CeilDiv(w.panels, p.taskPanels), threads)
 	}
+}
+
+func (p *product) panelsPerTask(threads int) int {
+	size := taskBytes
+	switch {
+	case p.decode:
+		return 1
+	case p.rows == 1:
+		size = singleRowBytes
+	}
+	if threads == 1 {
+		return size / p.w.panelBytes()
+	}
+	return min(size/p.w.panelBytes(), p.w.panels/(threads*tasksPerThread))
 }
 
 func (p *product) chooseKernel(rows int) {
@@ -195,6 +208,9 @@ func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
 		matmul.Decode(t, p.operand)
 		if w.fine != nil {
 			w.fine.apply(floatsOf(worker.decoded)[:t.Groups*t.Cols*panelRows], w, panel*panelRows, col)
+		}
+		if t.Header == matmul.NoScales {
+			t.Groups, t.Cols = 1, t.Groups*t.Cols
 		}
 		t.Codec, t.Codes, t.CodeStride, t.Fresh = dense, worker.decoded, dense.Bytes(t.Cols), col == 0
 		for i := range tiles {

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
@@ -28,11 +29,14 @@ var layerShapes = [][2]int{{512, 2560}, {1024, 4096}, {6912, 2560}}
 func Linear() []Case {
 	var cases []Case
 	memory := new(operands)
-	add := func(op, recipe string, m int, shape [2]int, threads int) {
+	addIn := func(format dtype.Type, op, recipe string, m int, shape [2]int, threads int) {
 		cases = append(cases, Case{
-			Result:  Result{Op: op, Recipe: recipe, DType: dtype.BF16.String(), Shape: []int{m, shape[0], shape[1]}, Threads: threads},
-			Measure: memory.measureLinear,
+			Result:  Result{Op: op, Recipe: recipe, DType: format.String(), Shape: []int{m, shape[0], shape[1]}, Threads: threads},
+			Measure: func(r *Result) error { return memory.measureLinear(r, format) },
 		})
+	}
+	add := func(op, recipe string, m int, shape [2]int, threads int) {
+		addIn(dtype.BF16, op, recipe, m, shape, threads)
 	}
 	for _, recipe := range []string{"ternary", "mxfp4", "nvfp4", "fp8", "int8", "int4"} {
 		for i, shape := range layerShapes {
@@ -48,6 +52,10 @@ func Linear() []Case {
 	for _, recipe := range []string{"fp8_block", "mxfp8", "mxfp4:bf16", "nvfp4:bf16", "fp8:none"} {
 		add(coldOp, recipe, 1, layerShapes[1], 1)
 		add(warmOp, recipe, 128, layerShapes[1], 1)
+		add(warmOp, recipe, 512, layerShapes[1], 1)
+	}
+	for _, m := range []int{1, 16} {
+		addIn(dtype.F32, warmOp, "ternary", m, layerShapes[1], 1)
 	}
 	return cases
 }
@@ -96,19 +104,13 @@ func (l *Layers) Next() *linear.Layer {
 	return l.copies[l.turn]
 }
 
-func (o *operands) measureLinear(r *Result) error {
+func (o *operands) measureLinear(r *Result, format dtype.Type) error {
 	m, n, k := r.Shape[0], r.Shape[1], r.Shape[2]
-	values := o.gaussian(dtype.BF16, n+m, k).Data
-	w, err := tensor.FromBytes(dtype.BF16, values[:2*n*k], n, k)
-	if err != nil {
-		return err
-	}
-	x, err := tensor.FromBytes(dtype.BF16, values[2*n*k:], m, k)
-	if err != nil {
-		return err
-	}
-	y, err := tensor.New(dtype.BF16, m, n)
-	if err != nil {
+	values, rowBytes := o.gaussian(format, n+m, k).Data, k*format.Bits()/8
+	w, errW := tensor.FromBytes(format, values[:n*rowBytes], n, k)
+	x, errX := tensor.FromBytes(format, values[n*rowBytes:], m, k)
+	y, err := tensor.New(format, m, n)
+	if err = errors.Join(errW, errX, err); err != nil {
 		return err
 	}
 	layers, err := NewLayers(w, r.Recipe, r.Op == coldOp, r.Threads)

@@ -88,6 +88,9 @@ func peakF32AVX2(rounds int)
 func quantizeAVX2(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 
 //go:noescape
+func quantizeBF16AVX2(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
+
+//go:noescape
 func finishF32AVX2(y []byte, sums []float32, scales []float32, bias []float32)
 
 //go:noescape
@@ -145,6 +148,7 @@ func (b builder) useAVX2() {
 	b.product(F32, XF32, 1, floatF32AVX2x1, floatF32AVX2x2, floatF32AVX2x3, floatF32AVX2x4, floatF32AVX2x5, floatF32AVX2x6)
 	b.peaks[XF32] = Peak{peakF32AVX2, 96}
 	b.quantize = quantizeAVX2
+	b.quantizeBF16 = quantizeBF16AVX2
 	b.finishF32 = finishF32AVX2
 	b.finishBF16 = finishBF16AVX2
 	b.read = readAVX2

@@ -7,20 +7,22 @@
 
 // func floatTernaryAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatTernaryAVX2x1(SB), NOSPLIT, $144-8
+TEXT ·floatTernaryAVX2x1(SB), NOSPLIT, $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant0<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 128(SP)
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
@@ -32,9 +34,9 @@ panel1:
 	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R9
+	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 136(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -48,94 +50,94 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R10, R10
+	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R10*4), SI
-	MOVQ         R9, R8
+	LEAQ         (CX)(R11*4), SI
+	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y9
 	VCVTDQ2PS    Y9, Y9
-	VMOVUPS      Y9, (SP)
-	VMOVUPS      Y9, 32(SP)
-	VMOVUPS      Y9, 64(SP)
-	VMOVUPS      Y9, 96(SP)
+	VMOVUPS      Y9, (DI)
+	VMOVUPS      Y9, 32(DI)
+	VMOVUPS      Y9, 64(DI)
+	VMOVUPS      Y9, 96(DI)
 	VXORPS       X5, X5, X5
 	VXORPS       X6, X6, X6
 	VXORPS       X7, X7, X7
 	VXORPS       X8, X8, X8
-	MOVQ         Tile_Cols+0(AX), R11
+	MOVQ         Tile_Cols+0(AX), R12
 
 columns6:
 	VPAND        (SI), Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPAND        32(SI), Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS (R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPAND        64(SI), Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPAND        96(SI), Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant3<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 4(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 4(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant3<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant4<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 8(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 8(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant4<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant5<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 12(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 12(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant5<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VMOVUPS      (SI), Y1
@@ -143,14 +145,14 @@ columns6:
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VMOVUPS      32(SI), Y2
 	VPSRLW       $0x02, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 16(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 16(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VMOVUPS      64(SI), Y3
@@ -158,64 +160,64 @@ columns6:
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VMOVUPS      96(SI), Y4
 	VPSRLW       $0x02, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant3<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 20(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 20(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant3<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant4<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 24(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 24(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant4<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant5<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 28(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 28(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant5<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VMOVUPS      (SI), Y1
@@ -223,14 +225,14 @@ columns6:
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VMOVUPS      32(SI), Y2
 	VPSRLW       $0x04, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 32(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 32(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VMOVUPS      64(SI), Y3
@@ -238,64 +240,64 @@ columns6:
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VMOVUPS      96(SI), Y4
 	VPSRLW       $0x04, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant3<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 36(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 36(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant3<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant4<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 40(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 40(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant4<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant5<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 44(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 44(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant5<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VMOVUPS      (SI), Y1
@@ -303,14 +305,14 @@ columns6:
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VMOVUPS      32(SI), Y2
 	VPSRLW       $0x06, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 48(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 48(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VMOVUPS      64(SI), Y3
@@ -318,72 +320,72 @@ columns6:
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VMOVUPS      96(SI), Y4
 	VPSRLW       $0x06, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant3<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 52(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 52(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant3<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant4<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 56(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 56(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant4<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	VPSHUFB      constant5<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       (SP), Y10, Y10
+	VSUBPS       (DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       32(SP), Y11, Y11
-	VBROADCASTSS 60(R8), Y9
+	VSUBPS       32(DI), Y11, Y11
+	VBROADCASTSS 60(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
 	VPSHUFB      constant5<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       64(SP), Y10, Y10
+	VSUBPS       64(DI), Y10, Y10
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       96(SP), Y11, Y11
+	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x40, R8
-	SUBQ         $0x10, R11
+	ADDQ         $0x40, R9
+	SUBQ         $0x10, R12
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -393,26 +395,26 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R10*4), Y10
-	VMOVUPS 32(DX)(R10*4), Y11
+	VMOVUPS (DX)(R11*4), Y10
+	VMOVUPS 32(DX)(R11*4), Y11
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
-	VPMOVZXBD    (DX)(R10*1), Y10
+	VPMOVZXBD    (DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y9, Y10, Y10
-	VPMOVZXBD    8(DX)(R10*1), Y11
+	VPMOVZXBD    8(DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
 join7:
-	VFMADD213PS (DI)(R10*4), Y10, Y5
-	VMOVUPS     Y5, (DI)(R10*4)
-	VFMADD213PS 32(DI)(R10*4), Y11, Y6
-	VMOVUPS     Y6, 32(DI)(R10*4)
+	VFMADD213PS (R8)(R11*4), Y10, Y5
+	VMOVUPS     Y5, (R8)(R11*4)
+	VFMADD213PS 32(R8)(R11*4), Y11, Y6
+	VMOVUPS     Y6, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -421,36 +423,36 @@ join7:
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R10*4), Y10
-	VMOVUPS 96(DX)(R10*4), Y11
+	VMOVUPS 64(DX)(R11*4), Y10
+	VMOVUPS 96(DX)(R11*4), Y11
 
 join13:
 	JMP join11
 
 skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
-	VPMOVZXBD    16(DX)(R10*1), Y10
+	VPMOVZXBD    16(DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y9, Y10, Y10
-	VPMOVZXBD    24(DX)(R10*1), Y11
+	VPMOVZXBD    24(DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
 join11:
-	VFMADD213PS 64(DI)(R10*4), Y10, Y7
-	VMOVUPS     Y7, 64(DI)(R10*4)
-	VFMADD213PS 96(DI)(R10*4), Y11, Y8
-	VMOVUPS     Y8, 96(DI)(R10*4)
-	ADDQ        $0x20, R10
-	CMPQ        R10, $0x40
+	VFMADD213PS 64(R8)(R11*4), Y10, Y7
+	VMOVUPS     Y7, 64(R8)(R11*4)
+	VFMADD213PS 96(R8)(R11*4), Y11, Y8
+	VMOVUPS     Y8, 96(R8)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, $0x40
 	JB          strip5
-	MOVQ        R8, R9
+	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 136(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, 128(SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -499,14 +501,16 @@ GLOBL constant6<>(SB), RODATA|NOPTR, $32
 
 // func decodeTernaryToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTernaryToF32AVX2(SB), NOSPLIT, $136-8
+TEXT ·decodeTernaryToF32AVX2(SB), NOSPLIT, $200-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant0<>+0(SB), Y0
-	MOVQ    Tile_X+0(AX), DI
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 128(SP)
+	MOVQ    BX, 192(SP)
 
 group1:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -520,351 +524,353 @@ group1:
 
 skip2:
 	ADDQ CX, BX
-	XORL R9, R9
+	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R9*4), SI
+	LEAQ         (CX)(R10*4), SI
 	VPBROADCASTD Format_Offset+0(AX), Y5
 	VCVTDQ2PS    Y5, Y5
-	VMOVUPS      Y5, (SP)
-	VMOVUPS      Y5, 32(SP)
-	VMOVUPS      Y5, 64(SP)
-	VMOVUPS      Y5, 96(SP)
-	LEAQ         (DI)(R9*4), R8
-	MOVQ         Tile_Cols+0(AX), R10
+	VMOVUPS      Y5, (DI)
+	VMOVUPS      Y5, 32(DI)
+	VMOVUPS      Y5, 64(DI)
+	VMOVUPS      Y5, 96(DI)
+	LEAQ         (R8)(R10*4), R9
+	MOVQ         Tile_Cols+0(AX), R11
 
 columns4:
 	VPAND      (SI), Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPAND      32(SI), Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPAND      64(SI), Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPAND      96(SI), Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, (R8)
-	VMOVUPS    Y6, 32(R8)
-	VMOVUPS    Y7, 64(R8)
-	VMOVUPS    Y8, 96(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, (R9)
+	VMOVUPS    Y6, 32(R9)
+	VMOVUPS    Y7, 64(R9)
+	VMOVUPS    Y8, 96(R9)
 	VPSHUFB    constant3<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 256(R8)
-	VMOVUPS    Y6, 288(R8)
-	VMOVUPS    Y7, 320(R8)
-	VMOVUPS    Y8, 352(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 256(R9)
+	VMOVUPS    Y6, 288(R9)
+	VMOVUPS    Y7, 320(R9)
+	VMOVUPS    Y8, 352(R9)
 	VPSHUFB    constant4<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 512(R8)
-	VMOVUPS    Y6, 544(R8)
-	VMOVUPS    Y7, 576(R8)
-	VMOVUPS    Y8, 608(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 512(R9)
+	VMOVUPS    Y6, 544(R9)
+	VMOVUPS    Y7, 576(R9)
+	VMOVUPS    Y8, 608(R9)
 	VPSHUFB    constant5<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 768(R8)
-	VMOVUPS    Y6, 800(R8)
-	VMOVUPS    Y7, 832(R8)
-	VMOVUPS    Y8, 864(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 768(R9)
+	VMOVUPS    Y6, 800(R9)
+	VMOVUPS    Y7, 832(R9)
+	VMOVUPS    Y8, 864(R9)
 	VMOVUPS    (SI), Y1
 	VPSRLW     $0x02, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VMOVUPS    32(SI), Y2
 	VPSRLW     $0x02, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VMOVUPS    64(SI), Y3
 	VPSRLW     $0x02, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VMOVUPS    96(SI), Y4
 	VPSRLW     $0x02, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 1024(R8)
-	VMOVUPS    Y6, 1056(R8)
-	VMOVUPS    Y7, 1088(R8)
-	VMOVUPS    Y8, 1120(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 1024(R9)
+	VMOVUPS    Y6, 1056(R9)
+	VMOVUPS    Y7, 1088(R9)
+	VMOVUPS    Y8, 1120(R9)
 	VPSHUFB    constant3<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 1280(R8)
-	VMOVUPS    Y6, 1312(R8)
-	VMOVUPS    Y7, 1344(R8)
-	VMOVUPS    Y8, 1376(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 1280(R9)
+	VMOVUPS    Y6, 1312(R9)
+	VMOVUPS    Y7, 1344(R9)
+	VMOVUPS    Y8, 1376(R9)
 	VPSHUFB    constant4<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 1536(R8)
-	VMOVUPS    Y6, 1568(R8)
-	VMOVUPS    Y7, 1600(R8)
-	VMOVUPS    Y8, 1632(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 1536(R9)
+	VMOVUPS    Y6, 1568(R9)
+	VMOVUPS    Y7, 1600(R9)
+	VMOVUPS    Y8, 1632(R9)
 	VPSHUFB    constant5<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 1792(R8)
-	VMOVUPS    Y6, 1824(R8)
-	VMOVUPS    Y7, 1856(R8)
-	VMOVUPS    Y8, 1888(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 1792(R9)
+	VMOVUPS    Y6, 1824(R9)
+	VMOVUPS    Y7, 1856(R9)
+	VMOVUPS    Y8, 1888(R9)
 	VMOVUPS    (SI), Y1
 	VPSRLW     $0x04, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VMOVUPS    32(SI), Y2
 	VPSRLW     $0x04, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VMOVUPS    64(SI), Y3
 	VPSRLW     $0x04, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VMOVUPS    96(SI), Y4
 	VPSRLW     $0x04, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 2048(R8)
-	VMOVUPS    Y6, 2080(R8)
-	VMOVUPS    Y7, 2112(R8)
-	VMOVUPS    Y8, 2144(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 2048(R9)
+	VMOVUPS    Y6, 2080(R9)
+	VMOVUPS    Y7, 2112(R9)
+	VMOVUPS    Y8, 2144(R9)
 	VPSHUFB    constant3<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 2304(R8)
-	VMOVUPS    Y6, 2336(R8)
-	VMOVUPS    Y7, 2368(R8)
-	VMOVUPS    Y8, 2400(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 2304(R9)
+	VMOVUPS    Y6, 2336(R9)
+	VMOVUPS    Y7, 2368(R9)
+	VMOVUPS    Y8, 2400(R9)
 	VPSHUFB    constant4<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 2560(R8)
-	VMOVUPS    Y6, 2592(R8)
-	VMOVUPS    Y7, 2624(R8)
-	VMOVUPS    Y8, 2656(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 2560(R9)
+	VMOVUPS    Y6, 2592(R9)
+	VMOVUPS    Y7, 2624(R9)
+	VMOVUPS    Y8, 2656(R9)
 	VPSHUFB    constant5<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 2816(R8)
-	VMOVUPS    Y6, 2848(R8)
-	VMOVUPS    Y7, 2880(R8)
-	VMOVUPS    Y8, 2912(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 2816(R9)
+	VMOVUPS    Y6, 2848(R9)
+	VMOVUPS    Y7, 2880(R9)
+	VMOVUPS    Y8, 2912(R9)
 	VMOVUPS    (SI), Y1
 	VPSRLW     $0x06, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VMOVUPS    32(SI), Y2
 	VPSRLW     $0x06, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VMOVUPS    64(SI), Y3
 	VPSRLW     $0x06, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VMOVUPS    96(SI), Y4
 	VPSRLW     $0x06, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 3072(R8)
-	VMOVUPS    Y6, 3104(R8)
-	VMOVUPS    Y7, 3136(R8)
-	VMOVUPS    Y8, 3168(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 3072(R9)
+	VMOVUPS    Y6, 3104(R9)
+	VMOVUPS    Y7, 3136(R9)
+	VMOVUPS    Y8, 3168(R9)
 	VPSHUFB    constant3<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 3328(R8)
-	VMOVUPS    Y6, 3360(R8)
-	VMOVUPS    Y7, 3392(R8)
-	VMOVUPS    Y8, 3424(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 3328(R9)
+	VMOVUPS    Y6, 3360(R9)
+	VMOVUPS    Y7, 3392(R9)
+	VMOVUPS    Y8, 3424(R9)
 	VPSHUFB    constant4<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 3584(R8)
-	VMOVUPS    Y6, 3616(R8)
-	VMOVUPS    Y7, 3648(R8)
-	VMOVUPS    Y8, 3680(R8)
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 3584(R9)
+	VMOVUPS    Y6, 3616(R9)
+	VMOVUPS    Y7, 3648(R9)
+	VMOVUPS    Y8, 3680(R9)
 	VPSHUFB    constant5<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     (SP), Y5, Y5
+	VSUBPS     (DI), Y5, Y5
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     32(SP), Y6, Y6
+	VSUBPS     32(DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     64(SP), Y7, Y7
+	VSUBPS     64(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     96(SP), Y8, Y8
-	VMOVUPS    Y5, 3840(R8)
-	VMOVUPS    Y6, 3872(R8)
-	VMOVUPS    Y7, 3904(R8)
-	VMOVUPS    Y8, 3936(R8)
-	ADDQ       $0x00001000, R8
+	VSUBPS     96(DI), Y8, Y8
+	VMOVUPS    Y5, 3840(R9)
+	VMOVUPS    Y6, 3872(R9)
+	VMOVUPS    Y7, 3904(R9)
+	VMOVUPS    Y8, 3936(R9)
+	ADDQ       $0x00001000, R9
 	PREFETCHT0 (BX)
 	PREFETCHT0 64(BX)
 	ADDQ       $0x00000080, BX
 	ADDQ       $0x00000100, SI
-	SUBQ       $0x10, R10
+	SUBQ       $0x10, R11
 	JG         columns4
-	ADDQ       $0x20, R9
-	CMPQ       R9, $0x40
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
 	JB         strip3
-	LEAQ       -128(R8), DI
+	LEAQ       -128(R9), R8
 	ADDQ       Tile_CodeStride+0(AX), CX
 	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 128(SP)
+	SUBQ       $0x01, 192(SP)
 	JG         group1
 	VZEROUPPER
 	RET
 
 // func floatNibbleAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatNibbleAVX2x1(SB), NOSPLIT, $144-8
+TEXT ·floatNibbleAVX2x1(SB), NOSPLIT, $208-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
 	VMOVUPS        constant7<>+0(SB), Y0
 	VBROADCASTI128 Format_Table+0(AX), Y1
-	MOVQ           Tile_Out+0(AX), DI
+	LEAQ           64(SP), DI
+	ANDQ           $-64, DI
+	MOVQ           Tile_Out+0(AX), R8
 	MOVQ           Tile_Panels+0(AX), BX
-	MOVQ           BX, 128(SP)
+	MOVQ           BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y10, 32(BX)
@@ -876,9 +882,9 @@ panel1:
 	VMOVUPS Y10, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R9
+	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 136(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -892,114 +898,114 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R10, R10
+	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R10*4), SI
-	MOVQ         R9, R8
+	LEAQ         (CX)(R11*4), SI
+	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y10
 	VCVTDQ2PS    Y10, Y10
-	VMOVUPS      Y10, (SP)
-	VMOVUPS      Y10, 32(SP)
-	VMOVUPS      Y10, 64(SP)
-	VMOVUPS      Y10, 96(SP)
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y10, 32(DI)
+	VMOVUPS      Y10, 64(DI)
+	VMOVUPS      Y10, 96(DI)
 	CMPB         Format_Header+0(AX), $0x03
 	JNE          skip6
-	VPMOVZXBD    256(DX)(R10*1), Y10
+	VPMOVZXBD    256(DX)(R11*1), Y10
 	VCVTDQ2PS    Y10, Y10
-	VMOVUPS      Y10, (SP)
-	VPMOVZXBD    264(DX)(R10*1), Y10
+	VMOVUPS      Y10, (DI)
+	VPMOVZXBD    264(DX)(R11*1), Y10
 	VCVTDQ2PS    Y10, Y10
-	VMOVUPS      Y10, 32(SP)
-	VPMOVZXBD    272(DX)(R10*1), Y10
+	VMOVUPS      Y10, 32(DI)
+	VPMOVZXBD    272(DX)(R11*1), Y10
 	VCVTDQ2PS    Y10, Y10
-	VMOVUPS      Y10, 64(SP)
-	VPMOVZXBD    280(DX)(R10*1), Y10
+	VMOVUPS      Y10, 64(DI)
+	VPMOVZXBD    280(DX)(R11*1), Y10
 	VCVTDQ2PS    Y10, Y10
-	VMOVUPS      Y10, 96(SP)
+	VMOVUPS      Y10, 96(DI)
 
 skip6:
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
 	VXORPS X9, X9, X9
-	MOVQ   Tile_Cols+0(AX), R11
+	MOVQ   Tile_Cols+0(AX), R12
 
 columns7:
 	VPAND        (SI), Y0, Y2
 	VPSHUFB      Y2, Y1, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPAND        32(SI), Y0, Y3
 	VPSHUFB      Y3, Y1, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS (R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS (R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPAND        64(SI), Y0, Y4
 	VPSHUFB      Y4, Y1, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPAND        96(SI), Y0, Y5
 	VPSHUFB      Y5, Y1, Y5
 	VPSHUFB      constant2<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant3<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 4(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 4(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant3<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant4<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 8(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 8(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant4<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant5<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 12(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 12(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant5<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VMOVUPS      (SI), Y2
@@ -1008,15 +1014,15 @@ columns7:
 	VPSHUFB      Y2, Y1, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VMOVUPS      32(SI), Y3
 	VPSRLW       $0x04, Y3, Y3
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      Y3, Y1, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 16(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 16(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VMOVUPS      64(SI), Y4
@@ -1025,73 +1031,73 @@ columns7:
 	VPSHUFB      Y4, Y1, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VMOVUPS      96(SI), Y5
 	VPSRLW       $0x04, Y5, Y5
 	VPAND        Y5, Y0, Y5
 	VPSHUFB      Y5, Y1, Y5
 	VPSHUFB      constant2<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant3<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant3<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 20(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 20(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant3<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant3<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant4<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant4<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 24(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 24(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant4<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant4<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	VPSHUFB      constant5<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       (SP), Y11, Y11
+	VSUBPS       (DI), Y11, Y11
 	VPSHUFB      constant5<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       32(SP), Y12, Y12
-	VBROADCASTSS 28(R8), Y10
+	VSUBPS       32(DI), Y12, Y12
+	VBROADCASTSS 28(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
 	VPSHUFB      constant5<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
-	VSUBPS       64(SP), Y11, Y11
+	VSUBPS       64(DI), Y11, Y11
 	VPSHUFB      constant5<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
-	VSUBPS       96(SP), Y12, Y12
+	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x20, R8
-	SUBQ         $0x08, R11
+	ADDQ         $0x20, R9
+	SUBQ         $0x08, R12
 	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip9
@@ -1101,26 +1107,26 @@ columns7:
 	JMP          join10
 
 skip11:
-	VMOVUPS (DX)(R10*4), Y11
-	VMOVUPS 32(DX)(R10*4), Y12
+	VMOVUPS (DX)(R11*4), Y11
+	VMOVUPS 32(DX)(R11*4), Y12
 
 join10:
 	JMP join8
 
 skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
-	VPMOVZXBD    (DX)(R10*1), Y11
+	VPMOVZXBD    (DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y10, Y11, Y11
-	VPMOVZXBD    8(DX)(R10*1), Y12
+	VPMOVZXBD    8(DX)(R11*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
 join8:
-	VFMADD213PS (DI)(R10*4), Y11, Y6
-	VMOVUPS     Y6, (DI)(R10*4)
-	VFMADD213PS 32(DI)(R10*4), Y12, Y7
-	VMOVUPS     Y7, 32(DI)(R10*4)
+	VFMADD213PS (R8)(R11*4), Y11, Y6
+	VMOVUPS     Y6, (R8)(R11*4)
+	VFMADD213PS 32(R8)(R11*4), Y12, Y7
+	VMOVUPS     Y7, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip13
 	JA          skip15
@@ -1129,36 +1135,36 @@ join8:
 	JMP         join14
 
 skip15:
-	VMOVUPS 64(DX)(R10*4), Y11
-	VMOVUPS 96(DX)(R10*4), Y12
+	VMOVUPS 64(DX)(R11*4), Y11
+	VMOVUPS 96(DX)(R11*4), Y12
 
 join14:
 	JMP join12
 
 skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
-	VPMOVZXBD    16(DX)(R10*1), Y11
+	VPMOVZXBD    16(DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y10, Y11, Y11
-	VPMOVZXBD    24(DX)(R10*1), Y12
+	VPMOVZXBD    24(DX)(R11*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
 join12:
-	VFMADD213PS 64(DI)(R10*4), Y11, Y8
-	VMOVUPS     Y8, 64(DI)(R10*4)
-	VFMADD213PS 96(DI)(R10*4), Y12, Y9
-	VMOVUPS     Y9, 96(DI)(R10*4)
-	ADDQ        $0x20, R10
-	CMPQ        R10, $0x40
+	VFMADD213PS 64(R8)(R11*4), Y11, Y8
+	VMOVUPS     Y8, 64(R8)(R11*4)
+	VFMADD213PS 96(R8)(R11*4), Y12, Y9
+	VMOVUPS     Y9, 96(R8)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, $0x40
 	JB          strip5
-	MOVQ        R8, R9
+	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 136(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, 128(SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -1171,15 +1177,17 @@ GLOBL constant7<>(SB), RODATA|NOPTR, $32
 
 // func decodeNibbleToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeNibbleToF32AVX2(SB), NOSPLIT, $136-8
+TEXT ·decodeNibbleToF32AVX2(SB), NOSPLIT, $200-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
 	VMOVUPS        constant7<>+0(SB), Y0
 	VBROADCASTI128 Format_Table+0(AX), Y1
-	MOVQ           Tile_X+0(AX), DI
+	LEAQ           64(SP), DI
+	ANDQ           $-64, DI
+	MOVQ           Tile_X+0(AX), R8
 	MOVQ           Tile_Groups+0(AX), BX
-	MOVQ           BX, 128(SP)
+	MOVQ           BX, 192(SP)
 
 group1:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -1193,221 +1201,223 @@ group1:
 
 skip2:
 	ADDQ CX, BX
-	XORL R9, R9
+	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R9*4), SI
+	LEAQ         (CX)(R10*4), SI
 	VPBROADCASTD Format_Offset+0(AX), Y6
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      Y6, (SP)
-	VMOVUPS      Y6, 32(SP)
-	VMOVUPS      Y6, 64(SP)
-	VMOVUPS      Y6, 96(SP)
+	VMOVUPS      Y6, (DI)
+	VMOVUPS      Y6, 32(DI)
+	VMOVUPS      Y6, 64(DI)
+	VMOVUPS      Y6, 96(DI)
 	CMPB         Format_Header+0(AX), $0x03
 	JNE          skip4
-	VPMOVZXBD    256(DX)(R9*1), Y6
+	VPMOVZXBD    256(DX)(R10*1), Y6
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      Y6, (SP)
-	VPMOVZXBD    264(DX)(R9*1), Y6
+	VMOVUPS      Y6, (DI)
+	VPMOVZXBD    264(DX)(R10*1), Y6
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      Y6, 32(SP)
-	VPMOVZXBD    272(DX)(R9*1), Y6
+	VMOVUPS      Y6, 32(DI)
+	VPMOVZXBD    272(DX)(R10*1), Y6
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      Y6, 64(SP)
-	VPMOVZXBD    280(DX)(R9*1), Y6
+	VMOVUPS      Y6, 64(DI)
+	VPMOVZXBD    280(DX)(R10*1), Y6
 	VCVTDQ2PS    Y6, Y6
-	VMOVUPS      Y6, 96(SP)
+	VMOVUPS      Y6, 96(DI)
 
 skip4:
-	LEAQ (DI)(R9*4), R8
-	MOVQ Tile_Cols+0(AX), R10
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
 
 columns5:
 	VPAND      (SI), Y0, Y2
 	VPSHUFB    Y2, Y1, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPAND      32(SI), Y0, Y3
 	VPSHUFB    Y3, Y1, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPAND      64(SI), Y0, Y4
 	VPSHUFB    Y4, Y1, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPAND      96(SI), Y0, Y5
 	VPSHUFB    Y5, Y1, Y5
 	VPSHUFB    constant2<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, (R8)
-	VMOVUPS    Y7, 32(R8)
-	VMOVUPS    Y8, 64(R8)
-	VMOVUPS    Y9, 96(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, (R9)
+	VMOVUPS    Y7, 32(R9)
+	VMOVUPS    Y8, 64(R9)
+	VMOVUPS    Y9, 96(R9)
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant3<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 256(R8)
-	VMOVUPS    Y7, 288(R8)
-	VMOVUPS    Y8, 320(R8)
-	VMOVUPS    Y9, 352(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 256(R9)
+	VMOVUPS    Y7, 288(R9)
+	VMOVUPS    Y8, 320(R9)
+	VMOVUPS    Y9, 352(R9)
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant4<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 512(R8)
-	VMOVUPS    Y7, 544(R8)
-	VMOVUPS    Y8, 576(R8)
-	VMOVUPS    Y9, 608(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 512(R9)
+	VMOVUPS    Y7, 544(R9)
+	VMOVUPS    Y8, 576(R9)
+	VMOVUPS    Y9, 608(R9)
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant5<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 768(R8)
-	VMOVUPS    Y7, 800(R8)
-	VMOVUPS    Y8, 832(R8)
-	VMOVUPS    Y9, 864(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 768(R9)
+	VMOVUPS    Y7, 800(R9)
+	VMOVUPS    Y8, 832(R9)
+	VMOVUPS    Y9, 864(R9)
 	VMOVUPS    (SI), Y2
 	VPSRLW     $0x04, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    Y2, Y1, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VMOVUPS    32(SI), Y3
 	VPSRLW     $0x04, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    Y3, Y1, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VMOVUPS    64(SI), Y4
 	VPSRLW     $0x04, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    Y4, Y1, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VMOVUPS    96(SI), Y5
 	VPSRLW     $0x04, Y5, Y5
 	VPAND      Y5, Y0, Y5
 	VPSHUFB    Y5, Y1, Y5
 	VPSHUFB    constant2<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 1024(R8)
-	VMOVUPS    Y7, 1056(R8)
-	VMOVUPS    Y8, 1088(R8)
-	VMOVUPS    Y9, 1120(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 1024(R9)
+	VMOVUPS    Y7, 1056(R9)
+	VMOVUPS    Y8, 1088(R9)
+	VMOVUPS    Y9, 1120(R9)
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant3<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant3<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 1280(R8)
-	VMOVUPS    Y7, 1312(R8)
-	VMOVUPS    Y8, 1344(R8)
-	VMOVUPS    Y9, 1376(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 1280(R9)
+	VMOVUPS    Y7, 1312(R9)
+	VMOVUPS    Y8, 1344(R9)
+	VMOVUPS    Y9, 1376(R9)
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant4<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant4<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 1536(R8)
-	VMOVUPS    Y7, 1568(R8)
-	VMOVUPS    Y8, 1600(R8)
-	VMOVUPS    Y9, 1632(R8)
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 1536(R9)
+	VMOVUPS    Y7, 1568(R9)
+	VMOVUPS    Y8, 1600(R9)
+	VMOVUPS    Y9, 1632(R9)
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     (SP), Y6, Y6
+	VSUBPS     (DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     32(SP), Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
 	VPSHUFB    constant5<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
-	VSUBPS     64(SP), Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
 	VPSHUFB    constant5<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
-	VSUBPS     96(SP), Y9, Y9
-	VMOVUPS    Y6, 1792(R8)
-	VMOVUPS    Y7, 1824(R8)
-	VMOVUPS    Y8, 1856(R8)
-	VMOVUPS    Y9, 1888(R8)
-	ADDQ       $0x00000800, R8
+	VSUBPS     96(DI), Y9, Y9
+	VMOVUPS    Y6, 1792(R9)
+	VMOVUPS    Y7, 1824(R9)
+	VMOVUPS    Y8, 1856(R9)
+	VMOVUPS    Y9, 1888(R9)
+	ADDQ       $0x00000800, R9
 	PREFETCHT0 (BX)
 	PREFETCHT0 64(BX)
 	ADDQ       $0x00000080, BX
 	ADDQ       $0x00000100, SI
-	SUBQ       $0x08, R10
+	SUBQ       $0x08, R11
 	JG         columns5
-	ADDQ       $0x20, R9
-	CMPQ       R9, $0x40
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
 	JB         strip3
-	LEAQ       -128(R8), DI
+	LEAQ       -128(R9), R8
 	ADDQ       Tile_CodeStride+0(AX), CX
 	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 128(SP)
+	SUBQ       $0x01, 192(SP)
 	JG         group1
 	VZEROUPPER
 	RET
 
 // func floatInt8AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatInt8AVX2x1(SB), NOSPLIT, $144-8
+TEXT ·floatInt8AVX2x1(SB), NOSPLIT, $208-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
+	LEAQ 64(SP), DI
+	ANDQ $-64, DI
+	MOVQ Tile_Out+0(AX), R8
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, 128(SP)
+	MOVQ BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y8, 32(BX)
@@ -1419,9 +1429,9 @@ panel1:
 	VMOVUPS Y8, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R9
+	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 136(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -1435,102 +1445,102 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R10, R10
+	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R10*4), SI
-	MOVQ         R9, R8
+	LEAQ         (CX)(R11*4), SI
+	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y8
 	VCVTDQ2PS    Y8, Y8
-	VMOVUPS      Y8, (SP)
-	VMOVUPS      Y8, 32(SP)
-	VMOVUPS      Y8, 64(SP)
-	VMOVUPS      Y8, 96(SP)
+	VMOVUPS      Y8, (DI)
+	VMOVUPS      Y8, 32(DI)
+	VMOVUPS      Y8, 64(DI)
+	VMOVUPS      Y8, 96(DI)
 	VXORPS       X4, X4, X4
 	VXORPS       X5, X5, X5
 	VXORPS       X6, X6, X6
 	VXORPS       X7, X7, X7
-	MOVQ         Tile_Cols+0(AX), R11
+	MOVQ         Tile_Cols+0(AX), R12
 
 columns6:
 	VMOVUPS      (SI), Y0
 	VPSHUFB      constant2<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       (SP), Y9, Y9
+	VSUBPS       (DI), Y9, Y9
 	VMOVUPS      32(SI), Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       32(SP), Y10, Y10
-	VBROADCASTSS (R8), Y8
+	VSUBPS       32(DI), Y10, Y10
+	VBROADCASTSS (R9), Y8
 	VFMADD231PS  Y8, Y9, Y4
 	VFMADD231PS  Y8, Y10, Y5
 	VMOVUPS      64(SI), Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       64(SP), Y9, Y9
+	VSUBPS       64(DI), Y9, Y9
 	VMOVUPS      96(SI), Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       96(SP), Y10, Y10
+	VSUBPS       96(DI), Y10, Y10
 	VFMADD231PS  Y8, Y9, Y6
 	VFMADD231PS  Y8, Y10, Y7
 	VPSHUFB      constant3<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       (SP), Y9, Y9
+	VSUBPS       (DI), Y9, Y9
 	VPSHUFB      constant3<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       32(SP), Y10, Y10
-	VBROADCASTSS 4(R8), Y8
+	VSUBPS       32(DI), Y10, Y10
+	VBROADCASTSS 4(R9), Y8
 	VFMADD231PS  Y8, Y9, Y4
 	VFMADD231PS  Y8, Y10, Y5
 	VPSHUFB      constant3<>+0(SB), Y2, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       64(SP), Y9, Y9
+	VSUBPS       64(DI), Y9, Y9
 	VPSHUFB      constant3<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       96(SP), Y10, Y10
+	VSUBPS       96(DI), Y10, Y10
 	VFMADD231PS  Y8, Y9, Y6
 	VFMADD231PS  Y8, Y10, Y7
 	VPSHUFB      constant4<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       (SP), Y9, Y9
+	VSUBPS       (DI), Y9, Y9
 	VPSHUFB      constant4<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       32(SP), Y10, Y10
-	VBROADCASTSS 8(R8), Y8
+	VSUBPS       32(DI), Y10, Y10
+	VBROADCASTSS 8(R9), Y8
 	VFMADD231PS  Y8, Y9, Y4
 	VFMADD231PS  Y8, Y10, Y5
 	VPSHUFB      constant4<>+0(SB), Y2, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       64(SP), Y9, Y9
+	VSUBPS       64(DI), Y9, Y9
 	VPSHUFB      constant4<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       96(SP), Y10, Y10
+	VSUBPS       96(DI), Y10, Y10
 	VFMADD231PS  Y8, Y9, Y6
 	VFMADD231PS  Y8, Y10, Y7
 	VPSHUFB      constant5<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       (SP), Y9, Y9
+	VSUBPS       (DI), Y9, Y9
 	VPSHUFB      constant5<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       32(SP), Y10, Y10
-	VBROADCASTSS 12(R8), Y8
+	VSUBPS       32(DI), Y10, Y10
+	VBROADCASTSS 12(R9), Y8
 	VFMADD231PS  Y8, Y9, Y4
 	VFMADD231PS  Y8, Y10, Y5
 	VPSHUFB      constant5<>+0(SB), Y2, Y9
 	VCVTDQ2PS    Y9, Y9
-	VSUBPS       64(SP), Y9, Y9
+	VSUBPS       64(DI), Y9, Y9
 	VPSHUFB      constant5<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
-	VSUBPS       96(SP), Y10, Y10
+	VSUBPS       96(DI), Y10, Y10
 	VFMADD231PS  Y8, Y9, Y6
 	VFMADD231PS  Y8, Y10, Y7
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R11
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R12
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -1540,26 +1550,26 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R10*4), Y9
-	VMOVUPS 32(DX)(R10*4), Y10
+	VMOVUPS (DX)(R11*4), Y9
+	VMOVUPS 32(DX)(R11*4), Y10
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    (DX)(R10*1), Y9
+	VPMOVZXBD    (DX)(R11*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
 	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    8(DX)(R10*1), Y10
+	VPMOVZXBD    8(DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
 join7:
-	VFMADD213PS (DI)(R10*4), Y9, Y4
-	VMOVUPS     Y4, (DI)(R10*4)
-	VFMADD213PS 32(DI)(R10*4), Y10, Y5
-	VMOVUPS     Y5, 32(DI)(R10*4)
+	VFMADD213PS (R8)(R11*4), Y9, Y4
+	VMOVUPS     Y4, (R8)(R11*4)
+	VFMADD213PS 32(R8)(R11*4), Y10, Y5
+	VMOVUPS     Y5, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -1568,49 +1578,51 @@ join7:
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R10*4), Y9
-	VMOVUPS 96(DX)(R10*4), Y10
+	VMOVUPS 64(DX)(R11*4), Y9
+	VMOVUPS 96(DX)(R11*4), Y10
 
 join13:
 	JMP join11
 
 skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    16(DX)(R10*1), Y9
+	VPMOVZXBD    16(DX)(R11*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
 	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    24(DX)(R10*1), Y10
+	VPMOVZXBD    24(DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
 join11:
-	VFMADD213PS 64(DI)(R10*4), Y9, Y6
-	VMOVUPS     Y6, 64(DI)(R10*4)
-	VFMADD213PS 96(DI)(R10*4), Y10, Y7
-	VMOVUPS     Y7, 96(DI)(R10*4)
-	ADDQ        $0x20, R10
-	CMPQ        R10, $0x40
+	VFMADD213PS 64(R8)(R11*4), Y9, Y6
+	VMOVUPS     Y6, 64(R8)(R11*4)
+	VFMADD213PS 96(R8)(R11*4), Y10, Y7
+	VMOVUPS     Y7, 96(R8)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, $0x40
 	JB          strip5
-	MOVQ        R8, R9
+	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 136(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, 128(SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeInt8ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToF32AVX2(SB), NOSPLIT, $136-8
+TEXT ·decodeInt8ToF32AVX2(SB), NOSPLIT, $200-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_X+0(AX), DI
+	LEAQ 64(SP), DI
+	ANDQ $-64, DI
+	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 128(SP)
+	MOVQ BX, 192(SP)
 
 group1:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -1624,122 +1636,124 @@ group1:
 
 skip2:
 	ADDQ CX, BX
-	XORL R9, R9
+	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R9*4), SI
+	LEAQ         (CX)(R10*4), SI
 	VPBROADCASTD Format_Offset+0(AX), Y4
 	VCVTDQ2PS    Y4, Y4
-	VMOVUPS      Y4, (SP)
-	VMOVUPS      Y4, 32(SP)
-	VMOVUPS      Y4, 64(SP)
-	VMOVUPS      Y4, 96(SP)
-	LEAQ         (DI)(R9*4), R8
-	MOVQ         Tile_Cols+0(AX), R10
+	VMOVUPS      Y4, (DI)
+	VMOVUPS      Y4, 32(DI)
+	VMOVUPS      Y4, 64(DI)
+	VMOVUPS      Y4, 96(DI)
+	LEAQ         (R8)(R10*4), R9
+	MOVQ         Tile_Cols+0(AX), R11
 
 columns4:
 	VMOVUPS    (SI), Y0
 	VPSHUFB    constant2<>+0(SB), Y0, Y4
 	VCVTDQ2PS  Y4, Y4
-	VSUBPS     (SP), Y4, Y4
+	VSUBPS     (DI), Y4, Y4
 	VMOVUPS    32(SI), Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     32(SP), Y5, Y5
+	VSUBPS     32(DI), Y5, Y5
 	VMOVUPS    64(SI), Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     64(SP), Y6, Y6
+	VSUBPS     64(DI), Y6, Y6
 	VMOVUPS    96(SI), Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     96(SP), Y7, Y7
-	VMOVUPS    Y4, (R8)
-	VMOVUPS    Y5, 32(R8)
-	VMOVUPS    Y6, 64(R8)
-	VMOVUPS    Y7, 96(R8)
+	VSUBPS     96(DI), Y7, Y7
+	VMOVUPS    Y4, (R9)
+	VMOVUPS    Y5, 32(R9)
+	VMOVUPS    Y6, 64(R9)
+	VMOVUPS    Y7, 96(R9)
 	VPSHUFB    constant3<>+0(SB), Y0, Y4
 	VCVTDQ2PS  Y4, Y4
-	VSUBPS     (SP), Y4, Y4
+	VSUBPS     (DI), Y4, Y4
 	VPSHUFB    constant3<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     32(SP), Y5, Y5
+	VSUBPS     32(DI), Y5, Y5
 	VPSHUFB    constant3<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     64(SP), Y6, Y6
+	VSUBPS     64(DI), Y6, Y6
 	VPSHUFB    constant3<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     96(SP), Y7, Y7
-	VMOVUPS    Y4, 256(R8)
-	VMOVUPS    Y5, 288(R8)
-	VMOVUPS    Y6, 320(R8)
-	VMOVUPS    Y7, 352(R8)
+	VSUBPS     96(DI), Y7, Y7
+	VMOVUPS    Y4, 256(R9)
+	VMOVUPS    Y5, 288(R9)
+	VMOVUPS    Y6, 320(R9)
+	VMOVUPS    Y7, 352(R9)
 	VPSHUFB    constant4<>+0(SB), Y0, Y4
 	VCVTDQ2PS  Y4, Y4
-	VSUBPS     (SP), Y4, Y4
+	VSUBPS     (DI), Y4, Y4
 	VPSHUFB    constant4<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     32(SP), Y5, Y5
+	VSUBPS     32(DI), Y5, Y5
 	VPSHUFB    constant4<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     64(SP), Y6, Y6
+	VSUBPS     64(DI), Y6, Y6
 	VPSHUFB    constant4<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     96(SP), Y7, Y7
-	VMOVUPS    Y4, 512(R8)
-	VMOVUPS    Y5, 544(R8)
-	VMOVUPS    Y6, 576(R8)
-	VMOVUPS    Y7, 608(R8)
+	VSUBPS     96(DI), Y7, Y7
+	VMOVUPS    Y4, 512(R9)
+	VMOVUPS    Y5, 544(R9)
+	VMOVUPS    Y6, 576(R9)
+	VMOVUPS    Y7, 608(R9)
 	VPSHUFB    constant5<>+0(SB), Y0, Y4
 	VCVTDQ2PS  Y4, Y4
-	VSUBPS     (SP), Y4, Y4
+	VSUBPS     (DI), Y4, Y4
 	VPSHUFB    constant5<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
-	VSUBPS     32(SP), Y5, Y5
+	VSUBPS     32(DI), Y5, Y5
 	VPSHUFB    constant5<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
-	VSUBPS     64(SP), Y6, Y6
+	VSUBPS     64(DI), Y6, Y6
 	VPSHUFB    constant5<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
-	VSUBPS     96(SP), Y7, Y7
-	VMOVUPS    Y4, 768(R8)
-	VMOVUPS    Y5, 800(R8)
-	VMOVUPS    Y6, 832(R8)
-	VMOVUPS    Y7, 864(R8)
-	ADDQ       $0x00000400, R8
+	VSUBPS     96(DI), Y7, Y7
+	VMOVUPS    Y4, 768(R9)
+	VMOVUPS    Y5, 800(R9)
+	VMOVUPS    Y6, 832(R9)
+	VMOVUPS    Y7, 864(R9)
+	ADDQ       $0x00000400, R9
 	PREFETCHT0 (BX)
 	PREFETCHT0 64(BX)
 	ADDQ       $0x00000080, BX
 	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R10
+	SUBQ       $0x04, R11
 	JG         columns4
-	ADDQ       $0x20, R9
-	CMPQ       R9, $0x40
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
 	JB         strip3
-	LEAQ       -128(R8), DI
+	LEAQ       -128(R9), R8
 	ADDQ       Tile_CodeStride+0(AX), CX
 	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 128(SP)
+	SUBQ       $0x01, 192(SP)
 	JG         group1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x1(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x1(SB), NOSPLIT, $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 576(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
@@ -1751,9 +1765,9 @@ panel1:
 	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R8
+	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 584(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -1776,139 +1790,132 @@ skip4:
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
-	MOVQ   Tile_Cols+0(AX), R9
+	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   (SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS (R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   32(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   64(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   96(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 4(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 128(DI)
 	VMOVUPS      32(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
+	VMOVUPS      Y10, 32(DI)
+	VMOVUPS      Y11, 160(DI)
 	VMOVUPS      64(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
+	VMOVUPS      Y10, 64(DI)
+	VMOVUPS      Y11, 192(DI)
 	VMOVUPS      96(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   128(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 8(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   160(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   192(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   224(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      Y10, 96(DI)
+	VMOVUPS      Y11, 224(DI)
 	VMOVUPS      128(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 12(R8), Y9
+	VMOVUPS      Y10, 256(DI)
+	VMOVUPS      Y11, 384(DI)
+	VMOVUPS      160(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
+	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 288(DI)
+	VMOVUPS      Y11, 416(DI)
+	VMOVUPS      192(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
+	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 320(DI)
+	VMOVUPS      Y11, 448(DI)
+	VMOVUPS      224(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
+	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 352(DI)
+	VMOVUPS      Y11, 480(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y1
 	VFMADD231PS  Y9, Y11, Y2
-	VMOVUPS      160(SI), Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
 	VFMADD231PS  Y9, Y10, Y3
 	VFMADD231PS  Y9, Y11, Y4
-	VMOVUPS      192(SI), Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      224(SI), Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    128(DI), Y10
+	VCVTPH2PS    144(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    160(DI), Y10
+	VCVTPH2PS    176(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    192(DI), Y10
+	VCVTPH2PS    208(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    224(DI), Y10
+	VCVTPH2PS    240(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    256(DI), Y10
+	VCVTPH2PS    272(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    288(DI), Y10
+	VCVTPH2PS    304(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    320(DI), Y10
+	VCVTPH2PS    336(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    352(DI), Y10
+	VCVTPH2PS    368(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    384(DI), Y10
+	VCVTPH2PS    400(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    416(DI), Y10
+	VCVTPH2PS    432(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    448(DI), Y10
+	VCVTPH2PS    464(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    480(DI), Y10
+	VCVTPH2PS    496(DI), Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
@@ -1917,8 +1924,8 @@ columns5:
 	PREFETCHT0   192(BX)
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R9
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R10
 	JG           columns5
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip7
@@ -1944,10 +1951,10 @@ skip7:
 	VPADDD       Y9, Y11, Y11
 
 join6:
-	VFMADD213PS (DI), Y10, Y1
-	VMOVUPS     Y1, (DI)
-	VFMADD213PS 32(DI), Y11, Y2
-	VMOVUPS     Y2, 32(DI)
+	VFMADD213PS (R8), Y10, Y1
+	VMOVUPS     Y1, (R8)
+	VFMADD213PS 32(R8), Y11, Y2
+	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip11
 	JA          skip13
@@ -1972,10 +1979,10 @@ skip11:
 	VPADDD       Y9, Y11, Y11
 
 join10:
-	VFMADD213PS 64(DI), Y10, Y3
-	VMOVUPS     Y3, 64(DI)
-	VFMADD213PS 96(DI), Y11, Y4
-	VMOVUPS     Y4, 96(DI)
+	VFMADD213PS 64(R8), Y10, Y3
+	VMOVUPS     Y3, 64(R8)
+	VFMADD213PS 96(R8), Y11, Y4
+	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip15
 	JA          skip17
@@ -2000,10 +2007,10 @@ skip15:
 	VPADDD       Y9, Y11, Y11
 
 join14:
-	VFMADD213PS 128(DI), Y10, Y5
-	VMOVUPS     Y5, 128(DI)
-	VFMADD213PS 160(DI), Y11, Y6
-	VMOVUPS     Y6, 160(DI)
+	VFMADD213PS 128(R8), Y10, Y5
+	VMOVUPS     Y5, 128(R8)
+	VFMADD213PS 160(R8), Y11, Y6
+	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip19
 	JA          skip21
@@ -2028,16 +2035,16 @@ skip19:
 	VPADDD       Y9, Y11, Y11
 
 join18:
-	VFMADD213PS 192(DI), Y10, Y7
-	VMOVUPS     Y7, 192(DI)
-	VFMADD213PS 224(DI), Y11, Y8
-	VMOVUPS     Y8, 224(DI)
+	VFMADD213PS 192(R8), Y10, Y7
+	VMOVUPS     Y7, 192(R8)
+	VFMADD213PS 224(R8), Y11, Y8
+	VMOVUPS     Y8, 224(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 584(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 576(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -2056,21 +2063,23 @@ GLOBL constant9<>(SB), RODATA|NOPTR, $32
 
 // func floatE4M3AVX2x2(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x2(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x2(SB), NOSPLIT, $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
-	MOVQ    Tile_XStride+0(AX), R9
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 320(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
@@ -2091,9 +2100,9 @@ panel1:
 	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 328(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -2107,11 +2116,11 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -2120,111 +2129,108 @@ strip5:
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
-	MOVQ   Tile_Cols+0(AX), R12
+	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   (SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS (R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS (R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   32(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS (R8), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS (R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 4(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 4(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 64(DI)
 	VMOVUPS      32(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 4(R8), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 4(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   128(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 8(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 8(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   160(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 8(R8), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 8(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      Y10, 32(DI)
+	VMOVUPS      Y11, 96(DI)
 	VMOVUPS      128(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 12(R8), Y9
+	VMOVUPS      Y10, 128(DI)
+	VMOVUPS      Y11, 192(DI)
+	VMOVUPS      160(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
+	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 160(DI)
+	VMOVUPS      Y11, 224(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y1
 	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 12(R8)(R9*1), Y9
+	VBROADCASTSS (R9)(R10*1), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      160(SI), Y11
-	VPSRAW       $0x01, Y11, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 12(R8), Y9
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
+	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y3
 	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 12(R8)(R9*1), Y9
+	VBROADCASTSS (R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    128(DI), Y10
+	VCVTPH2PS    144(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    160(DI), Y10
+	VCVTPH2PS    176(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    192(DI), Y10
+	VCVTPH2PS    208(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    224(DI), Y10
+	VCVTPH2PS    240(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 12(R9)(R10*1), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R12
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R13
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -2234,32 +2240,32 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y10
-	VMOVUPS 32(DX)(R11*4), Y11
+	VMOVUPS (DX)(R12*4), Y10
+	VMOVUPS 32(DX)(R12*4), Y11
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
-	VPMOVZXBD    (DX)(R11*1), Y10
+	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y9, Y10, Y10
-	VPMOVZXBD    8(DX)(R11*1), Y11
+	VPMOVZXBD    8(DX)(R12*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y10, Y1
-	VMOVUPS     Y1, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y11, Y2
-	VMOVUPS     Y2, 32(DI)(R11*4)
+	VFMADD213PS (R8)(R12*4), Y10, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y11, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), SI
-	VFMADD213PS (SI)(R11*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R11*4)
+	LEAQ        (R8)(SI*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -2268,63 +2274,65 @@ join7:
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R11*4), Y10
-	VMOVUPS 96(DX)(R11*4), Y11
+	VMOVUPS 64(DX)(R12*4), Y10
+	VMOVUPS 96(DX)(R12*4), Y11
 
 join13:
 	JMP join11
 
 skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
-	VPMOVZXBD    16(DX)(R11*1), Y10
+	VPMOVZXBD    16(DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y9, Y10, Y10
-	VPMOVZXBD    24(DX)(R11*1), Y11
+	VPMOVZXBD    24(DX)(R12*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
 join11:
-	VFMADD213PS 64(DI)(R11*4), Y10, Y3
-	VMOVUPS     Y3, 64(DI)(R11*4)
-	VFMADD213PS 96(DI)(R11*4), Y11, Y4
-	VMOVUPS     Y4, 96(DI)(R11*4)
+	VFMADD213PS 64(R8)(R12*4), Y10, Y3
+	VMOVUPS     Y3, 64(R8)(R12*4)
+	VFMADD213PS 96(R8)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 96(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y10, Y7
-	VMOVUPS     Y7, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y11, Y8
-	VMOVUPS     Y8, 96(SI)(R11*4)
-	ADDQ        $0x20, R11
-	CMPQ        R11, $0x40
+	LEAQ        (R8)(SI*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y10, Y7
+	VMOVUPS     Y7, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 96(SI)(R12*4)
+	ADDQ        $0x20, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 328(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 320(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX2x3(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x3(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x3(SB), NOSPLIT, $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
-	MOVQ    Tile_XStride+0(AX), R9
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 320(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
@@ -2354,9 +2362,9 @@ panel1:
 	VMOVUPS Y13, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 328(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -2370,11 +2378,11 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -2387,135 +2395,132 @@ strip5:
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
 	VXORPS X12, X12, X12
-	MOVQ   Tile_Cols+0(AX), R12
+	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   (SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS (R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS (R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS (R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   32(SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS (R8), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS (R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS (R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
+	VMOVUPS      constant9<>+0(SB), Y13
 	VMOVUPS      (SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 4(R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 4(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 4(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
+	VMOVUPS      Y14, (DI)
+	VMOVUPS      Y15, 64(DI)
 	VMOVUPS      32(SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 4(R8), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 4(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 4(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   128(SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 8(R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 8(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 8(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   160(SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 8(R8), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 8(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 8(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
+	VMOVUPS      Y14, 32(DI)
+	VMOVUPS      Y15, 96(DI)
 	VMOVUPS      128(SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 12(R8), Y13
+	VMOVUPS      Y14, 128(DI)
+	VMOVUPS      Y15, 192(DI)
+	VMOVUPS      160(SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
+	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, 160(DI)
+	VMOVUPS      Y15, 224(DI)
+	VCVTPH2PS    (DI), Y14
+	VCVTPH2PS    16(DI), Y15
+	VBROADCASTSS (R9), Y13
 	VFMADD231PS  Y13, Y14, Y1
 	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 12(R8)(R9*1), Y13
+	VBROADCASTSS (R9)(R10*1), Y13
 	VFMADD231PS  Y13, Y14, Y5
 	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 12(R8)(R9*2), Y13
+	VBROADCASTSS (R9)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y9
 	VFMADD231PS  Y13, Y15, Y10
-	VMOVUPS      160(SI), Y15
-	VPSRAW       $0x01, Y15, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 12(R8), Y13
+	VCVTPH2PS    32(DI), Y14
+	VCVTPH2PS    48(DI), Y15
+	VBROADCASTSS (R9), Y13
 	VFMADD231PS  Y13, Y14, Y3
 	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 12(R8)(R9*1), Y13
+	VBROADCASTSS (R9)(R10*1), Y13
 	VFMADD231PS  Y13, Y14, Y7
 	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 12(R8)(R9*2), Y13
+	VBROADCASTSS (R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    64(DI), Y14
+	VCVTPH2PS    80(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    96(DI), Y14
+	VCVTPH2PS    112(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    128(DI), Y14
+	VCVTPH2PS    144(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    160(DI), Y14
+	VCVTPH2PS    176(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    192(DI), Y14
+	VCVTPH2PS    208(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 12(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    224(DI), Y14
+	VCVTPH2PS    240(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 12(R9)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R12
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R13
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -2525,37 +2530,37 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y14
-	VMOVUPS 32(DX)(R11*4), Y15
+	VMOVUPS (DX)(R12*4), Y14
+	VMOVUPS 32(DX)(R12*4), Y15
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
-	VPMOVZXBD    (DX)(R11*1), Y14
+	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y13, Y14, Y14
-	VPMOVZXBD    8(DX)(R11*1), Y15
+	VPMOVZXBD    8(DX)(R12*1), Y15
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y14, Y1
-	VMOVUPS     Y1, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y15, Y2
-	VMOVUPS     Y2, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R11*4)
+	VFMADD213PS (R8)(R12*4), Y14, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y15, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -2564,68 +2569,70 @@ join7:
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R11*4), Y14
-	VMOVUPS 96(DX)(R11*4), Y15
+	VMOVUPS 64(DX)(R12*4), Y14
+	VMOVUPS 96(DX)(R12*4), Y15
 
 join13:
 	JMP join11
 
 skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
-	VPMOVZXBD    16(DX)(R11*1), Y14
+	VPMOVZXBD    16(DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y13, Y14, Y14
-	VPMOVZXBD    24(DX)(R11*1), Y15
+	VPMOVZXBD    24(DX)(R12*1), Y15
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
 join11:
-	VFMADD213PS 64(DI)(R11*4), Y14, Y3
-	VMOVUPS     Y3, 64(DI)(R11*4)
-	VFMADD213PS 96(DI)(R11*4), Y15, Y4
-	VMOVUPS     Y4, 96(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y14, Y7
-	VMOVUPS     Y7, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y15, Y8
-	VMOVUPS     Y8, 96(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y14, Y11
-	VMOVUPS     Y11, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y15, Y12
-	VMOVUPS     Y12, 96(SI)(R11*4)
-	ADDQ        $0x20, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS 64(R8)(R12*4), Y14, Y3
+	VMOVUPS     Y3, 64(R8)(R12*4)
+	VFMADD213PS 96(R8)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 96(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y14, Y7
+	VMOVUPS     Y7, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 96(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y14, Y11
+	VMOVUPS     Y11, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 96(SI)(R12*4)
+	ADDQ        $0x20, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 328(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 320(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX2x4(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x4(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x4(SB), NOSPLIT, $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
-	MOVQ    Tile_XStride+0(AX), R9
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
@@ -2664,9 +2671,9 @@ panel1:
 	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -2680,13 +2687,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -2695,87 +2702,86 @@ strip5:
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
-	MOVQ   Tile_Cols+0(AX), R13
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   (SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS (R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS (R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS (R8)(R9*2), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VBROADCASTSS (R12), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 4(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 4(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 4(R8)(R9*2), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VBROADCASTSS 4(R12), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      constant9<>+0(SB), Y10
-	VPMADDUBSW   128(SI), Y10, Y11
-	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 8(R8), Y9
-	VFMADD231PS  Y9, Y10, Y1
-	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 8(R8)(R9*1), Y9
-	VFMADD231PS  Y9, Y10, Y3
-	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 8(R8)(R9*2), Y9
-	VFMADD231PS  Y9, Y10, Y5
-	VFMADD231PS  Y9, Y11, Y6
-	VBROADCASTSS 8(R12), Y9
-	VFMADD231PS  Y9, Y10, Y7
-	VFMADD231PS  Y9, Y11, Y8
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 32(DI)
 	VMOVUPS      128(SI), Y11
+	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
+	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
-	VCVTPH2PS    X11, Y10
-	VEXTRACTI128 $0x01, Y11, X11
-	VCVTPH2PS    X11, Y11
-	VBROADCASTSS 12(R8), Y9
+	VMOVUPS      Y10, 64(DI)
+	VMOVUPS      Y11, 96(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y1
 	VFMADD231PS  Y9, Y11, Y2
-	VBROADCASTSS 12(R8)(R9*1), Y9
+	VBROADCASTSS (R9)(R10*1), Y9
 	VFMADD231PS  Y9, Y10, Y3
 	VFMADD231PS  Y9, Y11, Y4
-	VBROADCASTSS 12(R8)(R9*2), Y9
+	VBROADCASTSS (R9)(R10*2), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VBROADCASTSS 12(R12), Y9
+	VBROADCASTSS (R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 4(R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 8(R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 12(R13), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -2785,73 +2791,75 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y10
-	VMOVUPS 32(DX)(R11*4), Y11
+	VMOVUPS (DX)(R12*4), Y10
+	VMOVUPS 32(DX)(R12*4), Y11
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
-	VPMOVZXBD    (DX)(R11*1), Y10
+	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y9, Y10, Y10
-	VPMOVZXBD    8(DX)(R11*1), Y11
+	VPMOVZXBD    8(DX)(R12*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y10, Y1
-	VMOVUPS     Y1, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y11, Y2
-	VMOVUPS     Y2, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y10, Y3
-	VMOVUPS     Y3, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y11, Y4
-	VMOVUPS     Y4, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y10, Y7
-	VMOVUPS     Y7, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y11, Y8
-	VMOVUPS     Y8, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y10, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y11, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX2x5(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x5(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x5(SB), NOSPLIT, $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
-	MOVQ    Tile_XStride+0(AX), R9
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y11
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y11, (BX)
 	VMOVUPS Y11, 32(BX)
@@ -2899,9 +2907,9 @@ panel1:
 	VMOVUPS Y11, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -2915,13 +2923,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -2932,99 +2940,98 @@ strip5:
 	VXORPS X8, X8, X8
 	VXORPS X9, X9, X9
 	VXORPS X10, X10, X10
-	MOVQ   Tile_Cols+0(AX), R13
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      constant9<>+0(SB), Y12
-	VPMADDUBSW   (SI), Y12, Y13
-	VPAND        Y0, Y13, Y13
-	VCVTPH2PS    X13, Y12
-	VEXTRACTI128 $0x01, Y13, X13
-	VCVTPH2PS    X13, Y13
-	VBROADCASTSS (R8), Y11
-	VFMADD231PS  Y11, Y12, Y1
-	VFMADD231PS  Y11, Y13, Y2
-	VBROADCASTSS (R8)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y3
-	VFMADD231PS  Y11, Y13, Y4
-	VBROADCASTSS (R8)(R9*2), Y11
-	VFMADD231PS  Y11, Y12, Y5
-	VFMADD231PS  Y11, Y13, Y6
-	VBROADCASTSS (R12), Y11
-	VFMADD231PS  Y11, Y12, Y7
-	VFMADD231PS  Y11, Y13, Y8
-	VBROADCASTSS (R12)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y9
-	VFMADD231PS  Y11, Y13, Y10
+	VMOVUPS      constant9<>+0(SB), Y11
 	VMOVUPS      (SI), Y13
+	VPMADDUBSW   Y13, Y11, Y12
 	VPSRAW       $0x01, Y13, Y13
+	VPAND        Y0, Y12, Y12
 	VPAND        Y0, Y13, Y13
-	VCVTPH2PS    X13, Y12
-	VEXTRACTI128 $0x01, Y13, X13
-	VCVTPH2PS    X13, Y13
-	VBROADCASTSS 4(R8), Y11
-	VFMADD231PS  Y11, Y12, Y1
-	VFMADD231PS  Y11, Y13, Y2
-	VBROADCASTSS 4(R8)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y3
-	VFMADD231PS  Y11, Y13, Y4
-	VBROADCASTSS 4(R8)(R9*2), Y11
-	VFMADD231PS  Y11, Y12, Y5
-	VFMADD231PS  Y11, Y13, Y6
-	VBROADCASTSS 4(R12), Y11
-	VFMADD231PS  Y11, Y12, Y7
-	VFMADD231PS  Y11, Y13, Y8
-	VBROADCASTSS 4(R12)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y9
-	VFMADD231PS  Y11, Y13, Y10
-	VMOVUPS      constant9<>+0(SB), Y12
-	VPMADDUBSW   128(SI), Y12, Y13
-	VPAND        Y0, Y13, Y13
-	VCVTPH2PS    X13, Y12
-	VEXTRACTI128 $0x01, Y13, X13
-	VCVTPH2PS    X13, Y13
-	VBROADCASTSS 8(R8), Y11
-	VFMADD231PS  Y11, Y12, Y1
-	VFMADD231PS  Y11, Y13, Y2
-	VBROADCASTSS 8(R8)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y3
-	VFMADD231PS  Y11, Y13, Y4
-	VBROADCASTSS 8(R8)(R9*2), Y11
-	VFMADD231PS  Y11, Y12, Y5
-	VFMADD231PS  Y11, Y13, Y6
-	VBROADCASTSS 8(R12), Y11
-	VFMADD231PS  Y11, Y12, Y7
-	VFMADD231PS  Y11, Y13, Y8
-	VBROADCASTSS 8(R12)(R9*1), Y11
-	VFMADD231PS  Y11, Y12, Y9
-	VFMADD231PS  Y11, Y13, Y10
+	VMOVUPS      Y12, (DI)
+	VMOVUPS      Y13, 32(DI)
 	VMOVUPS      128(SI), Y13
+	VPMADDUBSW   Y13, Y11, Y12
 	VPSRAW       $0x01, Y13, Y13
+	VPAND        Y0, Y12, Y12
 	VPAND        Y0, Y13, Y13
-	VCVTPH2PS    X13, Y12
-	VEXTRACTI128 $0x01, Y13, X13
-	VCVTPH2PS    X13, Y13
-	VBROADCASTSS 12(R8), Y11
+	VMOVUPS      Y12, 64(DI)
+	VMOVUPS      Y13, 96(DI)
+	VCVTPH2PS    (DI), Y12
+	VCVTPH2PS    16(DI), Y13
+	VBROADCASTSS (R9), Y11
 	VFMADD231PS  Y11, Y12, Y1
 	VFMADD231PS  Y11, Y13, Y2
-	VBROADCASTSS 12(R8)(R9*1), Y11
+	VBROADCASTSS (R9)(R10*1), Y11
 	VFMADD231PS  Y11, Y12, Y3
 	VFMADD231PS  Y11, Y13, Y4
-	VBROADCASTSS 12(R8)(R9*2), Y11
+	VBROADCASTSS (R9)(R10*2), Y11
 	VFMADD231PS  Y11, Y12, Y5
 	VFMADD231PS  Y11, Y13, Y6
-	VBROADCASTSS 12(R12), Y11
+	VBROADCASTSS (R13), Y11
 	VFMADD231PS  Y11, Y12, Y7
 	VFMADD231PS  Y11, Y13, Y8
-	VBROADCASTSS 12(R12)(R9*1), Y11
+	VBROADCASTSS (R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    32(DI), Y12
+	VCVTPH2PS    48(DI), Y13
+	VBROADCASTSS 4(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 4(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 4(R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    64(DI), Y12
+	VCVTPH2PS    80(DI), Y13
+	VBROADCASTSS 8(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 8(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 8(R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    96(DI), Y12
+	VCVTPH2PS    112(DI), Y13
+	VBROADCASTSS 12(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 12(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 12(R13)(R10*1), Y11
 	VFMADD231PS  Y11, Y12, Y9
 	VFMADD231PS  Y11, Y13, Y10
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -3034,78 +3041,80 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y12
-	VMOVUPS 32(DX)(R11*4), Y13
+	VMOVUPS (DX)(R12*4), Y12
+	VMOVUPS 32(DX)(R12*4), Y13
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y11
-	VPMOVZXBD    (DX)(R11*1), Y12
+	VPMOVZXBD    (DX)(R12*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y11, Y12, Y12
-	VPMOVZXBD    8(DX)(R11*1), Y13
+	VPMOVZXBD    8(DX)(R12*1), Y13
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y11, Y13, Y13
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y12, Y1
-	VMOVUPS     Y1, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y13, Y2
-	VMOVUPS     Y2, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y12, Y3
-	VMOVUPS     Y3, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y13, Y4
-	VMOVUPS     Y4, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y12, Y5
-	VMOVUPS     Y5, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y13, Y6
-	VMOVUPS     Y6, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y12, Y7
-	VMOVUPS     Y7, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y13, Y8
-	VMOVUPS     Y8, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y12, Y9
-	VMOVUPS     Y9, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y13, Y10
-	VMOVUPS     Y10, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y12, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y13, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX2x6(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x6(SB), NOSPLIT, $16-8
+TEXT ·floatE4M3AVX2x6(SB), NOSPLIT, $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_Out+0(AX), DI
-	MOVQ    Tile_XStride+0(AX), R9
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    DI, BX
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
@@ -3162,9 +3171,9 @@ panel1:
 	VMOVUPS Y13, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -3178,13 +3187,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3197,111 +3206,110 @@ strip5:
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
 	VXORPS X12, X12, X12
-	MOVQ   Tile_Cols+0(AX), R13
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   (SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS (R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS (R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS (R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS (R12), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS (R12)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
-	VBROADCASTSS (R12)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
+	VMOVUPS      constant9<>+0(SB), Y13
 	VMOVUPS      (SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 4(R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 4(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 4(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 4(R12), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 4(R12)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
-	VBROADCASTSS 4(R12)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
-	VMOVUPS      constant9<>+0(SB), Y14
-	VPMADDUBSW   128(SI), Y14, Y15
-	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 8(R8), Y13
-	VFMADD231PS  Y13, Y14, Y1
-	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 8(R8)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y3
-	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 8(R8)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y5
-	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 8(R12), Y13
-	VFMADD231PS  Y13, Y14, Y7
-	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 8(R12)(R9*1), Y13
-	VFMADD231PS  Y13, Y14, Y9
-	VFMADD231PS  Y13, Y15, Y10
-	VBROADCASTSS 8(R12)(R9*2), Y13
-	VFMADD231PS  Y13, Y14, Y11
-	VFMADD231PS  Y13, Y15, Y12
+	VMOVUPS      Y14, (DI)
+	VMOVUPS      Y15, 32(DI)
 	VMOVUPS      128(SI), Y15
+	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
+	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
-	VCVTPH2PS    X15, Y14
-	VEXTRACTI128 $0x01, Y15, X15
-	VCVTPH2PS    X15, Y15
-	VBROADCASTSS 12(R8), Y13
+	VMOVUPS      Y14, 64(DI)
+	VMOVUPS      Y15, 96(DI)
+	VCVTPH2PS    (DI), Y14
+	VCVTPH2PS    16(DI), Y15
+	VBROADCASTSS (R9), Y13
 	VFMADD231PS  Y13, Y14, Y1
 	VFMADD231PS  Y13, Y15, Y2
-	VBROADCASTSS 12(R8)(R9*1), Y13
+	VBROADCASTSS (R9)(R10*1), Y13
 	VFMADD231PS  Y13, Y14, Y3
 	VFMADD231PS  Y13, Y15, Y4
-	VBROADCASTSS 12(R8)(R9*2), Y13
+	VBROADCASTSS (R9)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y5
 	VFMADD231PS  Y13, Y15, Y6
-	VBROADCASTSS 12(R12), Y13
+	VBROADCASTSS (R13), Y13
 	VFMADD231PS  Y13, Y14, Y7
 	VFMADD231PS  Y13, Y15, Y8
-	VBROADCASTSS 12(R12)(R9*1), Y13
+	VBROADCASTSS (R13)(R10*1), Y13
 	VFMADD231PS  Y13, Y14, Y9
 	VFMADD231PS  Y13, Y15, Y10
-	VBROADCASTSS 12(R12)(R9*2), Y13
+	VBROADCASTSS (R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    32(DI), Y14
+	VCVTPH2PS    48(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 4(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 4(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 4(R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    64(DI), Y14
+	VCVTPH2PS    80(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 8(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 8(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 8(R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    96(DI), Y14
+	VCVTPH2PS    112(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 12(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 12(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 12(R13)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
@@ -3311,76 +3319,78 @@ columns6:
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y14
-	VMOVUPS 32(DX)(R11*4), Y15
+	VMOVUPS (DX)(R12*4), Y14
+	VMOVUPS 32(DX)(R12*4), Y15
 
 join9:
 	JMP join7
 
 skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
-	VPMOVZXBD    (DX)(R11*1), Y14
+	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y13, Y14, Y14
-	VPMOVZXBD    8(DX)(R11*1), Y15
+	VPMOVZXBD    8(DX)(R12*1), Y15
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y14, Y1
-	VMOVUPS     Y1, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y15, Y2
-	VMOVUPS     Y2, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y3
-	VMOVUPS     Y3, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y4
-	VMOVUPS     Y4, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y7
-	VMOVUPS     Y7, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y8
-	VMOVUPS     Y8, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y14, Y11
-	VMOVUPS     Y11, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y15, Y12
-	VMOVUPS     Y12, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y14, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y15, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y11
+	VMOVUPS     Y11, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeE4M3ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeE4M3ToF32AVX2(SB), NOSPLIT, $8-8
+TEXT ·decodeE4M3ToF32AVX2(SB), NOSPLIT, $328-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
 	VMOVUPS constant8<>+0(SB), Y0
-	MOVQ    Tile_X+0(AX), DI
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 320(SP)
 
 group1:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -3394,125 +3404,125 @@ group1:
 
 skip2:
 	ADDQ CX, BX
-	XORL R9, R9
+	XORL R10, R10
 
 strip3:
-	LEAQ (CX)(R9*2), SI
-	LEAQ (DI)(R9*4), R8
-	MOVQ Tile_Cols+0(AX), R10
+	LEAQ (CX)(R10*2), SI
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
 
 columns4:
-	VMOVUPS      constant9<>+0(SB), Y1
-	VPMADDUBSW   (SI), Y1, Y2
-	VPAND        Y0, Y2, Y2
-	VCVTPH2PS    X2, Y1
-	VEXTRACTI128 $0x01, Y2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVUPS      constant9<>+0(SB), Y3
-	VPMADDUBSW   32(SI), Y3, Y4
-	VPAND        Y0, Y4, Y4
-	VCVTPH2PS    X4, Y3
-	VEXTRACTI128 $0x01, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVUPS      Y1, (R8)
-	VMOVUPS      Y2, 32(R8)
-	VMOVUPS      Y3, 64(R8)
-	VMOVUPS      Y4, 96(R8)
-	VMOVUPS      (SI), Y2
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        Y0, Y2, Y2
-	VCVTPH2PS    X2, Y1
-	VEXTRACTI128 $0x01, Y2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVUPS      32(SI), Y4
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        Y0, Y4, Y4
-	VCVTPH2PS    X4, Y3
-	VEXTRACTI128 $0x01, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVUPS      Y1, 256(R8)
-	VMOVUPS      Y2, 288(R8)
-	VMOVUPS      Y3, 320(R8)
-	VMOVUPS      Y4, 352(R8)
-	VMOVUPS      constant9<>+0(SB), Y1
-	VPMADDUBSW   128(SI), Y1, Y2
-	VPAND        Y0, Y2, Y2
-	VCVTPH2PS    X2, Y1
-	VEXTRACTI128 $0x01, Y2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVUPS      constant9<>+0(SB), Y3
-	VPMADDUBSW   160(SI), Y3, Y4
-	VPAND        Y0, Y4, Y4
-	VCVTPH2PS    X4, Y3
-	VEXTRACTI128 $0x01, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVUPS      Y1, 512(R8)
-	VMOVUPS      Y2, 544(R8)
-	VMOVUPS      Y3, 576(R8)
-	VMOVUPS      Y4, 608(R8)
-	VMOVUPS      128(SI), Y2
-	VPSRAW       $0x01, Y2, Y2
-	VPAND        Y0, Y2, Y2
-	VCVTPH2PS    X2, Y1
-	VEXTRACTI128 $0x01, Y2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVUPS      160(SI), Y4
-	VPSRAW       $0x01, Y4, Y4
-	VPAND        Y0, Y4, Y4
-	VCVTPH2PS    X4, Y3
-	VEXTRACTI128 $0x01, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVUPS      Y1, 768(R8)
-	VMOVUPS      Y2, 800(R8)
-	VMOVUPS      Y3, 832(R8)
-	VMOVUPS      Y4, 864(R8)
-	ADDQ         $0x00000400, R8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
-	SUBQ         $0x04, R10
-	JG           columns4
-	ADDQ         $0x20, R9
-	CMPQ         R9, $0x40
-	JB           strip3
-	LEAQ         -128(R8), DI
-	ADDQ         Tile_CodeStride+0(AX), CX
-	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, (SP)
-	JG           group1
+	VMOVUPS    constant9<>+0(SB), Y3
+	VMOVUPS    (SI), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, (DI)
+	VMOVUPS    Y2, 64(DI)
+	VMOVUPS    32(SI), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 32(DI)
+	VMOVUPS    Y2, 96(DI)
+	VMOVUPS    128(SI), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 128(DI)
+	VMOVUPS    Y2, 192(DI)
+	VMOVUPS    160(SI), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 160(DI)
+	VMOVUPS    Y2, 224(DI)
+	VCVTPH2PS  (DI), Y1
+	VCVTPH2PS  16(DI), Y2
+	VCVTPH2PS  32(DI), Y3
+	VCVTPH2PS  48(DI), Y4
+	VMOVUPS    Y1, (R9)
+	VMOVUPS    Y2, 32(R9)
+	VMOVUPS    Y3, 64(R9)
+	VMOVUPS    Y4, 96(R9)
+	VCVTPH2PS  64(DI), Y1
+	VCVTPH2PS  80(DI), Y2
+	VCVTPH2PS  96(DI), Y3
+	VCVTPH2PS  112(DI), Y4
+	VMOVUPS    Y1, 256(R9)
+	VMOVUPS    Y2, 288(R9)
+	VMOVUPS    Y3, 320(R9)
+	VMOVUPS    Y4, 352(R9)
+	VCVTPH2PS  128(DI), Y1
+	VCVTPH2PS  144(DI), Y2
+	VCVTPH2PS  160(DI), Y3
+	VCVTPH2PS  176(DI), Y4
+	VMOVUPS    Y1, 512(R9)
+	VMOVUPS    Y2, 544(R9)
+	VMOVUPS    Y3, 576(R9)
+	VMOVUPS    Y4, 608(R9)
+	VCVTPH2PS  192(DI), Y1
+	VCVTPH2PS  208(DI), Y2
+	VCVTPH2PS  224(DI), Y3
+	VCVTPH2PS  240(DI), Y4
+	VMOVUPS    Y1, 768(R9)
+	VMOVUPS    Y2, 800(R9)
+	VMOVUPS    Y3, 832(R9)
+	VMOVUPS    Y4, 864(R9)
+	ADDQ       $0x00000400, R9
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	ADDQ       $0x00000080, BX
+	ADDQ       $0x00000100, SI
+	SUBQ       $0x04, R11
+	JG         columns4
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
+	JB         strip3
+	LEAQ       -128(R9), R8
+	ADDQ       Tile_CodeStride+0(AX), CX
+	ADDQ       Tile_HeaderStride+0(AX), DX
+	SUBQ       $0x01, 320(SP)
+	JG         group1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x1(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x1(SB), NOSPLIT, $592-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 576(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y9
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R8
+	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 584(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -3527,7 +3537,6 @@ group3:
 skip4:
 	ADDQ   CX, BX
 	MOVQ   CX, SI
-	VXORPS X0, X0, X0
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3535,252 +3544,245 @@ skip4:
 	VXORPS X5, X5, X5
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
-	MOVQ   Tile_Cols+0(AX), R9
+	VXORPS X8, X8, X8
+	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      32(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      64(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      96(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      (SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 4(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      32(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      64(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      96(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 8(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      160(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      192(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      224(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 12(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VMOVUPS      160(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VMOVUPS      192(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      224(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
+	VMOVUPS      (SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 128(DI)
+	VMOVUPS      32(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 32(DI)
+	VMOVUPS      Y11, 160(DI)
+	VMOVUPS      64(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 64(DI)
+	VMOVUPS      Y11, 192(DI)
+	VMOVUPS      96(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 96(DI)
+	VMOVUPS      Y11, 224(DI)
+	VMOVUPS      128(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 256(DI)
+	VMOVUPS      Y11, 384(DI)
+	VMOVUPS      160(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 288(DI)
+	VMOVUPS      Y11, 416(DI)
+	VMOVUPS      192(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 320(DI)
+	VMOVUPS      Y11, 448(DI)
+	VMOVUPS      224(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 352(DI)
+	VMOVUPS      Y11, 480(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    128(DI), Y10
+	VCVTPH2PS    144(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    160(DI), Y10
+	VCVTPH2PS    176(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    192(DI), Y10
+	VCVTPH2PS    208(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    224(DI), Y10
+	VCVTPH2PS    240(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    256(DI), Y10
+	VCVTPH2PS    272(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    288(DI), Y10
+	VCVTPH2PS    304(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    320(DI), Y10
+	VCVTPH2PS    336(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    352(DI), Y10
+	VCVTPH2PS    368(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    384(DI), Y10
+	VCVTPH2PS    400(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VCVTPH2PS    416(DI), Y10
+	VCVTPH2PS    432(DI), Y11
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VCVTPH2PS    448(DI), Y10
+	VCVTPH2PS    464(DI), Y11
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    480(DI), Y10
+	VCVTPH2PS    496(DI), Y11
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	PREFETCHT0   128(BX)
 	PREFETCHT0   192(BX)
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R9
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R10
 	JG           columns5
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip7
 	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
+	VMOVUPS      constant6<>+0(SB), Y11
 	JMP          join8
 
 skip9:
-	VMOVUPS (DX), Y9
-	VMOVUPS 32(DX), Y10
+	VMOVUPS (DX), Y10
+	VMOVUPS 32(DX), Y11
 
 join8:
 	JMP join6
 
 skip7:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    (DX), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    8(DX), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    8(DX), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join6:
-	VFMADD213PS (DI), Y9, Y0
-	VMOVUPS     Y0, (DI)
-	VFMADD213PS 32(DI), Y10, Y1
-	VMOVUPS     Y1, 32(DI)
+	VFMADD213PS (R8), Y10, Y1
+	VMOVUPS     Y1, (R8)
+	VFMADD213PS 32(R8), Y11, Y2
+	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip11
 	JA          skip13
-	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
+	VMOVUPS     constant6<>+0(SB), Y11
 	JMP         join12
 
 skip13:
-	VMOVUPS 64(DX), Y9
-	VMOVUPS 96(DX), Y10
+	VMOVUPS 64(DX), Y10
+	VMOVUPS 96(DX), Y11
 
 join12:
 	JMP join10
 
 skip11:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    16(DX), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    24(DX), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    16(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    24(DX), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join10:
-	VFMADD213PS 64(DI), Y9, Y2
-	VMOVUPS     Y2, 64(DI)
-	VFMADD213PS 96(DI), Y10, Y3
-	VMOVUPS     Y3, 96(DI)
+	VFMADD213PS 64(R8), Y10, Y3
+	VMOVUPS     Y3, 64(R8)
+	VFMADD213PS 96(R8), Y11, Y4
+	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip15
 	JA          skip17
-	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
+	VMOVUPS     constant6<>+0(SB), Y11
 	JMP         join16
 
 skip17:
-	VMOVUPS 128(DX), Y9
-	VMOVUPS 160(DX), Y10
+	VMOVUPS 128(DX), Y10
+	VMOVUPS 160(DX), Y11
 
 join16:
 	JMP join14
 
 skip15:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    32(DX), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    40(DX), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    40(DX), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join14:
-	VFMADD213PS 128(DI), Y9, Y4
-	VMOVUPS     Y4, 128(DI)
-	VFMADD213PS 160(DI), Y10, Y5
-	VMOVUPS     Y5, 160(DI)
+	VFMADD213PS 128(R8), Y10, Y5
+	VMOVUPS     Y5, 128(R8)
+	VFMADD213PS 160(R8), Y11, Y6
+	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip19
 	JA          skip21
-	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
+	VMOVUPS     constant6<>+0(SB), Y11
 	JMP         join20
 
 skip21:
-	VMOVUPS 192(DX), Y9
-	VMOVUPS 224(DX), Y10
+	VMOVUPS 192(DX), Y10
+	VMOVUPS 224(DX), Y11
 
 join20:
 	JMP join18
 
 skip19:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    48(DX), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    56(DX), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    48(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    56(DX), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join18:
-	VFMADD213PS 192(DI), Y9, Y6
-	VMOVUPS     Y6, 192(DI)
-	VFMADD213PS 224(DI), Y10, Y7
-	VMOVUPS     Y7, 224(DI)
+	VFMADD213PS 192(R8), Y10, Y7
+	VMOVUPS     Y7, 192(R8)
+	VFMADD213PS 224(R8), Y11, Y8
+	VMOVUPS     Y8, 224(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 584(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 576(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -3793,43 +3795,46 @@ GLOBL constant10<>(SB), RODATA|NOPTR, $32
 
 // func floatE5M2AVX2x2(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x2(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_XStride+0(AX), R9
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x2(SB), NOSPLIT, $336-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 320(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y9
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 328(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -3843,12 +3848,11 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	VXORPS X0, X0, X0
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3856,234 +3860,234 @@ strip5:
 	VXORPS X5, X5, X5
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
-	MOVQ   Tile_Cols+0(AX), R12
+	VXORPS X8, X8, X8
+	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      (SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS (R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      32(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (R8), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS (R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      (SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 4(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 4(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      32(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 4(R8), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 4(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 8(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 8(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      160(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 8(R8), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 8(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 12(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 12(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      160(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 12(R8), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 12(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
+	VMOVUPS      (SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 64(DI)
+	VMOVUPS      32(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 32(DI)
+	VMOVUPS      Y11, 96(DI)
+	VMOVUPS      128(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 128(DI)
+	VMOVUPS      Y11, 192(DI)
+	VMOVUPS      160(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 160(DI)
+	VMOVUPS      Y11, 224(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS (R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
+	VBROADCASTSS (R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS (R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    128(DI), Y10
+	VCVTPH2PS    144(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    160(DI), Y10
+	VCVTPH2PS    176(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    192(DI), Y10
+	VCVTPH2PS    208(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VCVTPH2PS    224(DI), Y10
+	VCVTPH2PS    240(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 12(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R12
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R13
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
 	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
+	VMOVUPS      constant6<>+0(SB), Y11
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y9
-	VMOVUPS 32(DX)(R11*4), Y10
+	VMOVUPS (DX)(R12*4), Y10
+	VMOVUPS 32(DX)(R12*4), Y11
 
 join9:
 	JMP join7
 
 skip8:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    (DX)(R11*1), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    8(DX)(R11*1), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    8(DX)(R12*1), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y9, Y0
-	VMOVUPS     Y0, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y10, Y1
-	VMOVUPS     Y1, 32(DI)(R11*4)
+	VFMADD213PS (R8)(R12*4), Y10, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y11, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), SI
-	VFMADD213PS (SI)(R11*4), Y9, Y4
-	VMOVUPS     Y4, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y10, Y5
-	VMOVUPS     Y5, 32(SI)(R11*4)
+	LEAQ        (R8)(SI*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
-	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
+	VMOVUPS     constant6<>+0(SB), Y11
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R11*4), Y9
-	VMOVUPS 96(DX)(R11*4), Y10
+	VMOVUPS 64(DX)(R12*4), Y10
+	VMOVUPS 96(DX)(R12*4), Y11
 
 join13:
 	JMP join11
 
 skip12:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    16(DX)(R11*1), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    24(DX)(R11*1), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    16(DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    24(DX)(R12*1), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join11:
-	VFMADD213PS 64(DI)(R11*4), Y9, Y2
-	VMOVUPS     Y2, 64(DI)(R11*4)
-	VFMADD213PS 96(DI)(R11*4), Y10, Y3
-	VMOVUPS     Y3, 96(DI)(R11*4)
+	VFMADD213PS 64(R8)(R12*4), Y10, Y3
+	VMOVUPS     Y3, 64(R8)(R12*4)
+	VFMADD213PS 96(R8)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 96(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y9, Y6
-	VMOVUPS     Y6, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y10, Y7
-	VMOVUPS     Y7, 96(SI)(R11*4)
-	ADDQ        $0x20, R11
-	CMPQ        R11, $0x40
+	LEAQ        (R8)(SI*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y10, Y7
+	VMOVUPS     Y7, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 96(SI)(R12*4)
+	ADDQ        $0x20, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 328(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 320(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX2x3(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x3(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_XStride+0(AX), R9
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x3(SB), NOSPLIT, $336-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 320(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y12
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y13
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 328(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -4097,12 +4101,11 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	VXORPS X0, X0, X0
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -4114,277 +4117,277 @@ strip5:
 	VXORPS X9, X9, X9
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
-	MOVQ   Tile_Cols+0(AX), R12
+	VXORPS X12, X12, X12
+	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      (SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS (R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS (R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS (R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VMOVUPS      32(SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS (R8), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS (R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS (R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      (SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 4(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 4(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 4(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VMOVUPS      32(SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 4(R8), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 4(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 4(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      128(SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 8(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 8(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 8(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VMOVUPS      160(SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 8(R8), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 8(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 8(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      128(SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 12(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 12(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 12(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VMOVUPS      160(SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 12(R8), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 12(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 12(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
+	VMOVUPS      (SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, (DI)
+	VMOVUPS      Y15, 64(DI)
+	VMOVUPS      32(SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, 32(DI)
+	VMOVUPS      Y15, 96(DI)
+	VMOVUPS      128(SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, 128(DI)
+	VMOVUPS      Y15, 192(DI)
+	VMOVUPS      160(SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, 160(DI)
+	VMOVUPS      Y15, 224(DI)
+	VCVTPH2PS    (DI), Y14
+	VCVTPH2PS    16(DI), Y15
+	VBROADCASTSS (R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS (R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS (R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    32(DI), Y14
+	VCVTPH2PS    48(DI), Y15
+	VBROADCASTSS (R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS (R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS (R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    64(DI), Y14
+	VCVTPH2PS    80(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    96(DI), Y14
+	VCVTPH2PS    112(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    128(DI), Y14
+	VCVTPH2PS    144(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    160(DI), Y14
+	VCVTPH2PS    176(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    192(DI), Y14
+	VCVTPH2PS    208(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 12(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VCVTPH2PS    224(DI), Y14
+	VCVTPH2PS    240(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 12(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
 	ADDQ         $0x00000080, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x04, R12
+	ADDQ         $0x10, R9
+	SUBQ         $0x04, R13
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
 	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
+	VMOVUPS      constant6<>+0(SB), Y15
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y13
-	VMOVUPS 32(DX)(R11*4), Y14
+	VMOVUPS (DX)(R12*4), Y14
+	VMOVUPS 32(DX)(R12*4), Y15
 
 join9:
 	JMP join7
 
 skip8:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y12
-	VPMOVZXBD    (DX)(R11*1), Y13
-	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
-	VPADDD       Y12, Y13, Y13
-	VPMOVZXBD    8(DX)(R11*1), Y14
+	VPBROADCASTD Format_ScaleBase+0(AX), Y13
+	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
-	VPADDD       Y12, Y14, Y14
+	VPADDD       Y13, Y14, Y14
+	VPMOVZXBD    8(DX)(R12*1), Y15
+	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
+	VPADDD       Y13, Y15, Y15
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y13, Y0
-	VMOVUPS     Y0, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y14, Y1
-	VMOVUPS     Y1, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y4
-	VMOVUPS     Y4, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y5
-	VMOVUPS     Y5, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y8
-	VMOVUPS     Y8, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y9
-	VMOVUPS     Y9, 32(SI)(R11*4)
+	VFMADD213PS (R8)(R12*4), Y14, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y15, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
-	VMOVUPS     constant6<>+0(SB), Y13
 	VMOVUPS     constant6<>+0(SB), Y14
+	VMOVUPS     constant6<>+0(SB), Y15
 	JMP         join13
 
 skip14:
-	VMOVUPS 64(DX)(R11*4), Y13
-	VMOVUPS 96(DX)(R11*4), Y14
+	VMOVUPS 64(DX)(R12*4), Y14
+	VMOVUPS 96(DX)(R12*4), Y15
 
 join13:
 	JMP join11
 
 skip12:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y12
-	VPMOVZXBD    16(DX)(R11*1), Y13
-	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
-	VPADDD       Y12, Y13, Y13
-	VPMOVZXBD    24(DX)(R11*1), Y14
+	VPBROADCASTD Format_ScaleBase+0(AX), Y13
+	VPMOVZXBD    16(DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
-	VPADDD       Y12, Y14, Y14
+	VPADDD       Y13, Y14, Y14
+	VPMOVZXBD    24(DX)(R12*1), Y15
+	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
+	VPADDD       Y13, Y15, Y15
 
 join11:
-	VFMADD213PS 64(DI)(R11*4), Y13, Y2
-	VMOVUPS     Y2, 64(DI)(R11*4)
-	VFMADD213PS 96(DI)(R11*4), Y14, Y3
-	VMOVUPS     Y3, 96(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y13, Y6
-	VMOVUPS     Y6, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y14, Y7
-	VMOVUPS     Y7, 96(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS 64(SI)(R11*4), Y13, Y10
-	VMOVUPS     Y10, 64(SI)(R11*4)
-	VFMADD213PS 96(SI)(R11*4), Y14, Y11
-	VMOVUPS     Y11, 96(SI)(R11*4)
-	ADDQ        $0x20, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS 64(R8)(R12*4), Y14, Y3
+	VMOVUPS     Y3, 64(R8)(R12*4)
+	VFMADD213PS 96(R8)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 96(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y14, Y7
+	VMOVUPS     Y7, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 96(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS 64(SI)(R12*4), Y14, Y11
+	VMOVUPS     Y11, 64(SI)(R12*4)
+	VFMADD213PS 96(SI)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 96(SI)(R12*4)
+	ADDQ        $0x20, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 328(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 320(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX2x4(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x4(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_XStride+0(AX), R9
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x4(SB), NOSPLIT, $208-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y9
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y9, (BX)
+	VMOVUPS Y9, 32(BX)
+	VMOVUPS Y9, 64(BX)
+	VMOVUPS Y9, 96(BX)
+	VMOVUPS Y9, 128(BX)
+	VMOVUPS Y9, 160(BX)
+	VMOVUPS Y9, 192(BX)
+	VMOVUPS Y9, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -4398,14 +4401,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
-	VXORPS X0, X0, X0
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -4413,208 +4415,210 @@ strip5:
 	VXORPS X5, X5, X5
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
-	MOVQ   Tile_Cols+0(AX), R13
+	VXORPS X8, X8, X8
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS (R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS (R8)(R9*2), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VBROADCASTSS (R12), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      (SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 4(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 4(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 4(R8)(R9*2), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VBROADCASTSS 4(R12), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPSLLW       $0x08, Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 8(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 8(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 8(R8)(R9*2), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VBROADCASTSS 8(R12), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
-	VMOVUPS      128(SI), Y10
-	VPAND        constant10<>+0(SB), Y10, Y10
-	VCVTPH2PS    X10, Y9
-	VEXTRACTI128 $0x01, Y10, X10
-	VCVTPH2PS    X10, Y10
-	VBROADCASTSS 12(R8), Y8
-	VFMADD231PS  Y8, Y9, Y0
-	VFMADD231PS  Y8, Y10, Y1
-	VBROADCASTSS 12(R8)(R9*1), Y8
-	VFMADD231PS  Y8, Y9, Y2
-	VFMADD231PS  Y8, Y10, Y3
-	VBROADCASTSS 12(R8)(R9*2), Y8
-	VFMADD231PS  Y8, Y9, Y4
-	VFMADD231PS  Y8, Y10, Y5
-	VBROADCASTSS 12(R12), Y8
-	VFMADD231PS  Y8, Y9, Y6
-	VFMADD231PS  Y8, Y10, Y7
+	VMOVUPS      (SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, (DI)
+	VMOVUPS      Y11, 32(DI)
+	VMOVUPS      128(SI), Y11
+	VPSLLW       $0x08, Y11, Y10
+	VPAND        Y0, Y11, Y11
+	VMOVUPS      Y10, 64(DI)
+	VMOVUPS      Y11, 96(DI)
+	VCVTPH2PS    (DI), Y10
+	VCVTPH2PS    16(DI), Y11
+	VBROADCASTSS (R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS (R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS (R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS (R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    32(DI), Y10
+	VCVTPH2PS    48(DI), Y11
+	VBROADCASTSS 4(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 4(R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    64(DI), Y10
+	VCVTPH2PS    80(DI), Y11
+	VBROADCASTSS 8(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 8(R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
+	VCVTPH2PS    96(DI), Y10
+	VCVTPH2PS    112(DI), Y11
+	VBROADCASTSS 12(R9), Y9
+	VFMADD231PS  Y9, Y10, Y1
+	VFMADD231PS  Y9, Y11, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y9
+	VFMADD231PS  Y9, Y10, Y3
+	VFMADD231PS  Y9, Y11, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y9
+	VFMADD231PS  Y9, Y10, Y5
+	VFMADD231PS  Y9, Y11, Y6
+	VBROADCASTSS 12(R13), Y9
+	VFMADD231PS  Y9, Y10, Y7
+	VFMADD231PS  Y9, Y11, Y8
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
 	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
+	VMOVUPS      constant6<>+0(SB), Y11
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y9
-	VMOVUPS 32(DX)(R11*4), Y10
+	VMOVUPS (DX)(R12*4), Y10
+	VMOVUPS 32(DX)(R12*4), Y11
 
 join9:
 	JMP join7
 
 skip8:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y8
-	VPMOVZXBD    (DX)(R11*1), Y9
-	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPMOVZXBD    8(DX)(R11*1), Y10
+	VPBROADCASTD Format_ScaleBase+0(AX), Y9
+	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
-	VPADDD       Y8, Y10, Y10
+	VPADDD       Y9, Y10, Y10
+	VPMOVZXBD    8(DX)(R12*1), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y9, Y11, Y11
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y9, Y0
-	VMOVUPS     Y0, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y10, Y1
-	VMOVUPS     Y1, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y9, Y2
-	VMOVUPS     Y2, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y10, Y3
-	VMOVUPS     Y3, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y9, Y4
-	VMOVUPS     Y4, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y10, Y5
-	VMOVUPS     Y5, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y9, Y6
-	VMOVUPS     Y6, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y10, Y7
-	VMOVUPS     Y7, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y10, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y11, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y10, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX2x5(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x5(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_XStride+0(AX), R9
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x5(SB), NOSPLIT, $208-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y11
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y11, (BX)
+	VMOVUPS Y11, 32(BX)
+	VMOVUPS Y11, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	VMOVUPS Y11, 128(BX)
+	VMOVUPS Y11, 160(BX)
+	VMOVUPS Y11, 192(BX)
+	VMOVUPS Y11, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y11, (BX)
+	VMOVUPS Y11, 32(BX)
+	VMOVUPS Y11, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	VMOVUPS Y11, 128(BX)
+	VMOVUPS Y11, 160(BX)
+	VMOVUPS Y11, 192(BX)
+	VMOVUPS Y11, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y11, (BX)
+	VMOVUPS Y11, 32(BX)
+	VMOVUPS Y11, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	VMOVUPS Y11, 128(BX)
+	VMOVUPS Y11, 160(BX)
+	VMOVUPS Y11, 192(BX)
+	VMOVUPS Y11, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y11, (BX)
+	VMOVUPS Y11, 32(BX)
+	VMOVUPS Y11, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	VMOVUPS Y11, 128(BX)
+	VMOVUPS Y11, 160(BX)
+	VMOVUPS Y11, 192(BX)
+	VMOVUPS Y11, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y11, (BX)
+	VMOVUPS Y11, 32(BX)
+	VMOVUPS Y11, 64(BX)
+	VMOVUPS Y11, 96(BX)
+	VMOVUPS Y11, 128(BX)
+	VMOVUPS Y11, 160(BX)
+	VMOVUPS Y11, 192(BX)
+	VMOVUPS Y11, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -4628,14 +4632,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
-	VXORPS X0, X0, X0
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -4645,234 +4648,236 @@ strip5:
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
 	VXORPS X9, X9, X9
-	MOVQ   Tile_Cols+0(AX), R13
+	VXORPS X10, X10, X10
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y12
-	VPSLLW       $0x08, Y12, Y12
-	VCVTPH2PS    X12, Y11
-	VEXTRACTI128 $0x01, Y12, X12
-	VCVTPH2PS    X12, Y12
-	VBROADCASTSS (R8), Y10
-	VFMADD231PS  Y10, Y11, Y0
-	VFMADD231PS  Y10, Y12, Y1
-	VBROADCASTSS (R8)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y2
-	VFMADD231PS  Y10, Y12, Y3
-	VBROADCASTSS (R8)(R9*2), Y10
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y10, Y12, Y5
-	VBROADCASTSS (R12), Y10
-	VFMADD231PS  Y10, Y11, Y6
-	VFMADD231PS  Y10, Y12, Y7
-	VBROADCASTSS (R12)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y8
-	VFMADD231PS  Y10, Y12, Y9
-	VMOVUPS      (SI), Y12
-	VPAND        constant10<>+0(SB), Y12, Y12
-	VCVTPH2PS    X12, Y11
-	VEXTRACTI128 $0x01, Y12, X12
-	VCVTPH2PS    X12, Y12
-	VBROADCASTSS 4(R8), Y10
-	VFMADD231PS  Y10, Y11, Y0
-	VFMADD231PS  Y10, Y12, Y1
-	VBROADCASTSS 4(R8)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y2
-	VFMADD231PS  Y10, Y12, Y3
-	VBROADCASTSS 4(R8)(R9*2), Y10
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y10, Y12, Y5
-	VBROADCASTSS 4(R12), Y10
-	VFMADD231PS  Y10, Y11, Y6
-	VFMADD231PS  Y10, Y12, Y7
-	VBROADCASTSS 4(R12)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y8
-	VFMADD231PS  Y10, Y12, Y9
-	VMOVUPS      128(SI), Y12
-	VPSLLW       $0x08, Y12, Y12
-	VCVTPH2PS    X12, Y11
-	VEXTRACTI128 $0x01, Y12, X12
-	VCVTPH2PS    X12, Y12
-	VBROADCASTSS 8(R8), Y10
-	VFMADD231PS  Y10, Y11, Y0
-	VFMADD231PS  Y10, Y12, Y1
-	VBROADCASTSS 8(R8)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y2
-	VFMADD231PS  Y10, Y12, Y3
-	VBROADCASTSS 8(R8)(R9*2), Y10
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y10, Y12, Y5
-	VBROADCASTSS 8(R12), Y10
-	VFMADD231PS  Y10, Y11, Y6
-	VFMADD231PS  Y10, Y12, Y7
-	VBROADCASTSS 8(R12)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y8
-	VFMADD231PS  Y10, Y12, Y9
-	VMOVUPS      128(SI), Y12
-	VPAND        constant10<>+0(SB), Y12, Y12
-	VCVTPH2PS    X12, Y11
-	VEXTRACTI128 $0x01, Y12, X12
-	VCVTPH2PS    X12, Y12
-	VBROADCASTSS 12(R8), Y10
-	VFMADD231PS  Y10, Y11, Y0
-	VFMADD231PS  Y10, Y12, Y1
-	VBROADCASTSS 12(R8)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y2
-	VFMADD231PS  Y10, Y12, Y3
-	VBROADCASTSS 12(R8)(R9*2), Y10
-	VFMADD231PS  Y10, Y11, Y4
-	VFMADD231PS  Y10, Y12, Y5
-	VBROADCASTSS 12(R12), Y10
-	VFMADD231PS  Y10, Y11, Y6
-	VFMADD231PS  Y10, Y12, Y7
-	VBROADCASTSS 12(R12)(R9*1), Y10
-	VFMADD231PS  Y10, Y11, Y8
-	VFMADD231PS  Y10, Y12, Y9
+	VMOVUPS      (SI), Y13
+	VPSLLW       $0x08, Y13, Y12
+	VPAND        Y0, Y13, Y13
+	VMOVUPS      Y12, (DI)
+	VMOVUPS      Y13, 32(DI)
+	VMOVUPS      128(SI), Y13
+	VPSLLW       $0x08, Y13, Y12
+	VPAND        Y0, Y13, Y13
+	VMOVUPS      Y12, 64(DI)
+	VMOVUPS      Y13, 96(DI)
+	VCVTPH2PS    (DI), Y12
+	VCVTPH2PS    16(DI), Y13
+	VBROADCASTSS (R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS (R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS (R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS (R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS (R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    32(DI), Y12
+	VCVTPH2PS    48(DI), Y13
+	VBROADCASTSS 4(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 4(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 4(R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    64(DI), Y12
+	VCVTPH2PS    80(DI), Y13
+	VBROADCASTSS 8(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 8(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 8(R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
+	VCVTPH2PS    96(DI), Y12
+	VCVTPH2PS    112(DI), Y13
+	VBROADCASTSS 12(R9), Y11
+	VFMADD231PS  Y11, Y12, Y1
+	VFMADD231PS  Y11, Y13, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y3
+	VFMADD231PS  Y11, Y13, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y11
+	VFMADD231PS  Y11, Y12, Y5
+	VFMADD231PS  Y11, Y13, Y6
+	VBROADCASTSS 12(R13), Y11
+	VFMADD231PS  Y11, Y12, Y7
+	VFMADD231PS  Y11, Y13, Y8
+	VBROADCASTSS 12(R13)(R10*1), Y11
+	VFMADD231PS  Y11, Y12, Y9
+	VFMADD231PS  Y11, Y13, Y10
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
 	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
+	VMOVUPS      constant6<>+0(SB), Y13
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y11
-	VMOVUPS 32(DX)(R11*4), Y12
+	VMOVUPS (DX)(R12*4), Y12
+	VMOVUPS 32(DX)(R12*4), Y13
 
 join9:
 	JMP join7
 
 skip8:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y10
-	VPMOVZXBD    (DX)(R11*1), Y11
-	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
-	VPADDD       Y10, Y11, Y11
-	VPMOVZXBD    8(DX)(R11*1), Y12
+	VPBROADCASTD Format_ScaleBase+0(AX), Y11
+	VPMOVZXBD    (DX)(R12*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
-	VPADDD       Y10, Y12, Y12
+	VPADDD       Y11, Y12, Y12
+	VPMOVZXBD    8(DX)(R12*1), Y13
+	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
+	VPADDD       Y11, Y13, Y13
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y11, Y0
-	VMOVUPS     Y0, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y12, Y1
-	VMOVUPS     Y1, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y11, Y2
-	VMOVUPS     Y2, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y12, Y3
-	VMOVUPS     Y3, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y11, Y4
-	VMOVUPS     Y4, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y12, Y5
-	VMOVUPS     Y5, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y11, Y6
-	VMOVUPS     Y6, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y12, Y7
-	VMOVUPS     Y7, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y11, Y8
-	VMOVUPS     Y8, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y12, Y9
-	VMOVUPS     Y9, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y12, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y13, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y12, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y13, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX2x6(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x6(SB), NOSPLIT, $16-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_Out+0(AX), DI
-	MOVQ Tile_XStride+0(AX), R9
-	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·floatE5M2AVX2x6(SB), NOSPLIT, $208-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_Out+0(AX), R8
+	MOVQ    Tile_XStride+0(AX), R10
+	MOVQ    Tile_Panels+0(AX), BX
+	MOVQ    BX, 192(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
-	VMOVUPS constant1<>+0(SB), Y12
-	MOVQ    DI, BX
+	VMOVUPS constant1<>+0(SB), Y13
+	MOVQ    R8, BX
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 	LEAQ    (BX)(SI*4), BX
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
+	VMOVUPS Y13, (BX)
+	VMOVUPS Y13, 32(BX)
+	VMOVUPS Y13, 64(BX)
+	VMOVUPS Y13, 96(BX)
+	VMOVUPS Y13, 128(BX)
+	VMOVUPS Y13, 160(BX)
+	VMOVUPS Y13, 192(BX)
+	VMOVUPS Y13, 224(BX)
 
 skip2:
-	MOVQ Tile_X+0(AX), R10
+	MOVQ Tile_X+0(AX), R11
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 200(SP)
 
 group3:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -4886,14 +4891,13 @@ group3:
 
 skip4:
 	ADDQ CX, BX
-	XORL R11, R11
+	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R11*2), SI
-	MOVQ   R10, R8
-	LEAQ   (R8)(R9*2), R12
-	ADDQ   R9, R12
-	VXORPS X0, X0, X0
+	LEAQ   (CX)(R12*2), SI
+	MOVQ   R11, R9
+	LEAQ   (R9)(R10*2), R13
+	ADDQ   R10, R13
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -4905,185 +4909,187 @@ strip5:
 	VXORPS X9, X9, X9
 	VXORPS X10, X10, X10
 	VXORPS X11, X11, X11
-	MOVQ   Tile_Cols+0(AX), R13
+	VXORPS X12, X12, X12
+	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS (R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS (R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS (R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS (R12), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS (R12)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VBROADCASTSS (R12)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      (SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 4(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 4(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 4(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 4(R12), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 4(R12)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VBROADCASTSS 4(R12)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      128(SI), Y14
-	VPSLLW       $0x08, Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 8(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 8(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 8(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 8(R12), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 8(R12)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VBROADCASTSS 8(R12)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
-	VMOVUPS      128(SI), Y14
-	VPAND        constant10<>+0(SB), Y14, Y14
-	VCVTPH2PS    X14, Y13
-	VEXTRACTI128 $0x01, Y14, X14
-	VCVTPH2PS    X14, Y14
-	VBROADCASTSS 12(R8), Y12
-	VFMADD231PS  Y12, Y13, Y0
-	VFMADD231PS  Y12, Y14, Y1
-	VBROADCASTSS 12(R8)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y2
-	VFMADD231PS  Y12, Y14, Y3
-	VBROADCASTSS 12(R8)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y4
-	VFMADD231PS  Y12, Y14, Y5
-	VBROADCASTSS 12(R12), Y12
-	VFMADD231PS  Y12, Y13, Y6
-	VFMADD231PS  Y12, Y14, Y7
-	VBROADCASTSS 12(R12)(R9*1), Y12
-	VFMADD231PS  Y12, Y13, Y8
-	VFMADD231PS  Y12, Y14, Y9
-	VBROADCASTSS 12(R12)(R9*2), Y12
-	VFMADD231PS  Y12, Y13, Y10
-	VFMADD231PS  Y12, Y14, Y11
+	VMOVUPS      (SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, (DI)
+	VMOVUPS      Y15, 32(DI)
+	VMOVUPS      128(SI), Y15
+	VPSLLW       $0x08, Y15, Y14
+	VPAND        Y0, Y15, Y15
+	VMOVUPS      Y14, 64(DI)
+	VMOVUPS      Y15, 96(DI)
+	VCVTPH2PS    (DI), Y14
+	VCVTPH2PS    16(DI), Y15
+	VBROADCASTSS (R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS (R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS (R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS (R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS (R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS (R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    32(DI), Y14
+	VCVTPH2PS    48(DI), Y15
+	VBROADCASTSS 4(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 4(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 4(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 4(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 4(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 4(R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    64(DI), Y14
+	VCVTPH2PS    80(DI), Y15
+	VBROADCASTSS 8(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 8(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 8(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 8(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 8(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 8(R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
+	VCVTPH2PS    96(DI), Y14
+	VCVTPH2PS    112(DI), Y15
+	VBROADCASTSS 12(R9), Y13
+	VFMADD231PS  Y13, Y14, Y1
+	VFMADD231PS  Y13, Y15, Y2
+	VBROADCASTSS 12(R9)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y3
+	VFMADD231PS  Y13, Y15, Y4
+	VBROADCASTSS 12(R9)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y5
+	VFMADD231PS  Y13, Y15, Y6
+	VBROADCASTSS 12(R13), Y13
+	VFMADD231PS  Y13, Y14, Y7
+	VFMADD231PS  Y13, Y15, Y8
+	VBROADCASTSS 12(R13)(R10*1), Y13
+	VFMADD231PS  Y13, Y14, Y9
+	VFMADD231PS  Y13, Y15, Y10
+	VBROADCASTSS 12(R13)(R10*2), Y13
+	VFMADD231PS  Y13, Y14, Y11
+	VFMADD231PS  Y13, Y15, Y12
 	PREFETCHT0   (BX)
 	ADDQ         $0x40, BX
 	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R12
-	SUBQ         $0x04, R13
+	ADDQ         $0x10, R9
+	ADDQ         $0x10, R13
+	SUBQ         $0x04, R14
 	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
 	JE           skip8
 	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
+	VMOVUPS      constant6<>+0(SB), Y15
 	JMP          join9
 
 skip10:
-	VMOVUPS (DX)(R11*4), Y13
-	VMOVUPS 32(DX)(R11*4), Y14
+	VMOVUPS (DX)(R12*4), Y14
+	VMOVUPS 32(DX)(R12*4), Y15
 
 join9:
 	JMP join7
 
 skip8:
-	VPBROADCASTD Format_ScaleBase+0(AX), Y12
-	VPMOVZXBD    (DX)(R11*1), Y13
-	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
-	VPADDD       Y12, Y13, Y13
-	VPMOVZXBD    8(DX)(R11*1), Y14
+	VPBROADCASTD Format_ScaleBase+0(AX), Y13
+	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
-	VPADDD       Y12, Y14, Y14
+	VPADDD       Y13, Y14, Y14
+	VPMOVZXBD    8(DX)(R12*1), Y15
+	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
+	VPADDD       Y13, Y15, Y15
 
 join7:
-	VFMADD213PS (DI)(R11*4), Y13, Y0
-	VMOVUPS     Y0, (DI)(R11*4)
-	VFMADD213PS 32(DI)(R11*4), Y14, Y1
-	VMOVUPS     Y1, 32(DI)(R11*4)
-	MOVQ        Tile_OutStride+0(AX), R12
-	LEAQ        (DI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y2
-	VMOVUPS     Y2, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y3
-	VMOVUPS     Y3, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y4
-	VMOVUPS     Y4, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y5
-	VMOVUPS     Y5, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y6
-	VMOVUPS     Y6, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y7
-	VMOVUPS     Y7, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y8
-	VMOVUPS     Y8, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y9
-	VMOVUPS     Y9, 32(SI)(R11*4)
-	LEAQ        (SI)(R12*4), SI
-	VFMADD213PS (SI)(R11*4), Y13, Y10
-	VMOVUPS     Y10, (SI)(R11*4)
-	VFMADD213PS 32(SI)(R11*4), Y14, Y11
-	VMOVUPS     Y11, 32(SI)(R11*4)
-	ADDQ        $0x10, R11
-	CMPQ        R11, $0x40
+	VFMADD213PS (R8)(R12*4), Y14, Y1
+	VMOVUPS     Y1, (R8)(R12*4)
+	VFMADD213PS 32(R8)(R12*4), Y15, Y2
+	VMOVUPS     Y2, 32(R8)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), R13
+	LEAQ        (R8)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y3
+	VMOVUPS     Y3, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y7
+	VMOVUPS     Y7, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (SI)(R13*4), SI
+	VFMADD213PS (SI)(R12*4), Y14, Y11
+	VMOVUPS     Y11, (SI)(R12*4)
+	VFMADD213PS 32(SI)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 32(SI)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, $0x40
 	JB          strip5
-	MOVQ        R8, R10
+	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 200(SP)
 	JG          group3
-	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	ADDQ        $0x00000100, R8
+	SUBQ        $0x01, 192(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeE5M2ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeE5M2ToF32AVX2(SB), NOSPLIT, $8-8
-	MOVQ t+0(FP), AX
-	MOVQ Tile_Codes+0(AX), CX
-	MOVQ Tile_Headers+0(AX), DX
-	MOVQ Tile_X+0(AX), DI
-	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, (SP)
+TEXT ·decodeE5M2ToF32AVX2(SB), NOSPLIT, $328-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_X+0(AX), R8
+	MOVQ    Tile_Groups+0(AX), BX
+	MOVQ    BX, 320(SP)
 
 group1:
 	MOVQ       Tile_Ahead+0(AX), BX
@@ -5097,85 +5103,81 @@ group1:
 
 skip2:
 	ADDQ CX, BX
-	XORL R9, R9
+	XORL R10, R10
 
 strip3:
-	LEAQ (CX)(R9*2), SI
-	LEAQ (DI)(R9*4), R8
-	MOVQ Tile_Cols+0(AX), R10
+	LEAQ (CX)(R10*2), SI
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
 
 columns4:
-	VMOVUPS      (SI), Y1
-	VPSLLW       $0x08, Y1, Y1
-	VCVTPH2PS    X1, Y0
-	VEXTRACTI128 $0x01, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VMOVUPS      32(SI), Y3
-	VPSLLW       $0x08, Y3, Y3
-	VCVTPH2PS    X3, Y2
-	VEXTRACTI128 $0x01, Y3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVUPS      Y0, (R8)
-	VMOVUPS      Y1, 32(R8)
-	VMOVUPS      Y2, 64(R8)
-	VMOVUPS      Y3, 96(R8)
-	VMOVUPS      (SI), Y1
-	VPAND        constant10<>+0(SB), Y1, Y1
-	VCVTPH2PS    X1, Y0
-	VEXTRACTI128 $0x01, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VMOVUPS      32(SI), Y3
-	VPAND        constant10<>+0(SB), Y3, Y3
-	VCVTPH2PS    X3, Y2
-	VEXTRACTI128 $0x01, Y3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVUPS      Y0, 256(R8)
-	VMOVUPS      Y1, 288(R8)
-	VMOVUPS      Y2, 320(R8)
-	VMOVUPS      Y3, 352(R8)
-	VMOVUPS      128(SI), Y1
-	VPSLLW       $0x08, Y1, Y1
-	VCVTPH2PS    X1, Y0
-	VEXTRACTI128 $0x01, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VMOVUPS      160(SI), Y3
-	VPSLLW       $0x08, Y3, Y3
-	VCVTPH2PS    X3, Y2
-	VEXTRACTI128 $0x01, Y3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVUPS      Y0, 512(R8)
-	VMOVUPS      Y1, 544(R8)
-	VMOVUPS      Y2, 576(R8)
-	VMOVUPS      Y3, 608(R8)
-	VMOVUPS      128(SI), Y1
-	VPAND        constant10<>+0(SB), Y1, Y1
-	VCVTPH2PS    X1, Y0
-	VEXTRACTI128 $0x01, Y1, X1
-	VCVTPH2PS    X1, Y1
-	VMOVUPS      160(SI), Y3
-	VPAND        constant10<>+0(SB), Y3, Y3
-	VCVTPH2PS    X3, Y2
-	VEXTRACTI128 $0x01, Y3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVUPS      Y0, 768(R8)
-	VMOVUPS      Y1, 800(R8)
-	VMOVUPS      Y2, 832(R8)
-	VMOVUPS      Y3, 864(R8)
-	ADDQ         $0x00000400, R8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
-	SUBQ         $0x04, R10
-	JG           columns4
-	ADDQ         $0x20, R9
-	CMPQ         R9, $0x40
-	JB           strip3
-	LEAQ         -128(R8), DI
-	ADDQ         Tile_CodeStride+0(AX), CX
-	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, (SP)
-	JG           group1
+	VMOVUPS    (SI), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, (DI)
+	VMOVUPS    Y2, 64(DI)
+	VMOVUPS    32(SI), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 32(DI)
+	VMOVUPS    Y2, 96(DI)
+	VMOVUPS    128(SI), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 128(DI)
+	VMOVUPS    Y2, 192(DI)
+	VMOVUPS    160(SI), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 160(DI)
+	VMOVUPS    Y2, 224(DI)
+	VCVTPH2PS  (DI), Y1
+	VCVTPH2PS  16(DI), Y2
+	VCVTPH2PS  32(DI), Y3
+	VCVTPH2PS  48(DI), Y4
+	VMOVUPS    Y1, (R9)
+	VMOVUPS    Y2, 32(R9)
+	VMOVUPS    Y3, 64(R9)
+	VMOVUPS    Y4, 96(R9)
+	VCVTPH2PS  64(DI), Y1
+	VCVTPH2PS  80(DI), Y2
+	VCVTPH2PS  96(DI), Y3
+	VCVTPH2PS  112(DI), Y4
+	VMOVUPS    Y1, 256(R9)
+	VMOVUPS    Y2, 288(R9)
+	VMOVUPS    Y3, 320(R9)
+	VMOVUPS    Y4, 352(R9)
+	VCVTPH2PS  128(DI), Y1
+	VCVTPH2PS  144(DI), Y2
+	VCVTPH2PS  160(DI), Y3
+	VCVTPH2PS  176(DI), Y4
+	VMOVUPS    Y1, 512(R9)
+	VMOVUPS    Y2, 544(R9)
+	VMOVUPS    Y3, 576(R9)
+	VMOVUPS    Y4, 608(R9)
+	VCVTPH2PS  192(DI), Y1
+	VCVTPH2PS  208(DI), Y2
+	VCVTPH2PS  224(DI), Y3
+	VCVTPH2PS  240(DI), Y4
+	VMOVUPS    Y1, 768(R9)
+	VMOVUPS    Y2, 800(R9)
+	VMOVUPS    Y3, 832(R9)
+	VMOVUPS    Y4, 864(R9)
+	ADDQ       $0x00000400, R9
+	PREFETCHT0 (BX)
+	PREFETCHT0 64(BX)
+	ADDQ       $0x00000080, BX
+	ADDQ       $0x00000100, SI
+	SUBQ       $0x04, R11
+	JG         columns4
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
+	JB         strip3
+	LEAQ       -128(R9), R8
+	ADDQ       Tile_CodeStride+0(AX), CX
+	ADDQ       Tile_HeaderStride+0(AX), DX
+	SUBQ       $0x01, 320(SP)
+	JG         group1
 	VZEROUPPER
 	RET
 
@@ -6602,30 +6604,31 @@ GLOBL constant12<>(SB), RODATA|NOPTR, $32
 // Requires: AVX, AVX2
 TEXT ·quantizeAVX2(SB), NOSPLIT, $0-88
 	MOVQ         codes_base+0(FP), AX
-	MOVQ         stats_base+24(FP), CX
-	MOVQ         x_base+48(FP), DX
-	VMOVUPS      constant13<>+0(SB), Y0
-	VMOVUPS      constant6<>+0(SB), Y1
-	VMOVUPS      constant14<>+0(SB), Y2
-	VBROADCASTSS floor+80(FP), Y3
+	MOVQ         x_base+48(FP), CX
+	MOVQ         stats_base+24(FP), DX
+	VMOVUPS      constant13<>+0(SB), Y8
+	VMOVUPS      constant6<>+0(SB), Y9
+	VMOVUPS      constant14<>+0(SB), Y10
+	VMOVUPS      constant15<>+0(SB), Y11
+	VBROADCASTSS floor+80(FP), Y4
 	MOVQ         stats_len+32(FP), BX
 
 group1:
-	VMOVAPS Y3, Y4
-	MOVQ    DX, SI
-	MOVQ    cols+72(FP), DI
-	SUBQ    $0x20, DI
-	JL      skip2
+	MOVQ   CX, SI
+	VXORPS X5, X5, X5
+	MOVQ   cols+72(FP), DI
+	SUBQ   $0x20, DI
+	JL     skip2
 
 long3:
-	VPAND   (SI), Y0, Y7
-	VPAND   32(SI), Y0, Y8
-	VPAND   64(SI), Y0, Y9
-	VPAND   96(SI), Y0, Y10
-	VPMAXUD Y9, Y7, Y7
-	VPMAXUD Y10, Y8, Y8
-	VPMAXUD Y8, Y7, Y7
-	VPMAXUD Y7, Y4, Y4
+	VPAND   (SI), Y8, Y0
+	VPAND   32(SI), Y8, Y1
+	VPAND   64(SI), Y8, Y2
+	VPAND   96(SI), Y8, Y3
+	VPMAXUD Y2, Y0, Y0
+	VPMAXUD Y3, Y1, Y1
+	VPMAXUD Y1, Y0, Y0
+	VPMAXUD Y0, Y5, Y5
 	ADDQ    $0x00000080, SI
 	SUBQ    $0x20, DI
 	JGE     long3
@@ -6635,58 +6638,88 @@ skip2:
 	JE   skip4
 
 short5:
-	VPAND   (SI), Y0, Y7
-	VPAND   32(SI), Y0, Y8
-	VPMAXUD Y8, Y7, Y7
-	VPMAXUD Y7, Y4, Y4
+	VPAND   (SI), Y8, Y0
+	VPAND   32(SI), Y8, Y1
+	VPMAXUD Y1, Y0, Y0
+	VPMAXUD Y0, Y5, Y5
 	ADDQ    $0x40, SI
 	SUBQ    $0x10, DI
 	JG      short5
 
 skip4:
-	VEXTRACTI128 $0x01, Y4, X7
-	VPMAXUD      X7, X4, X4
-	VPSHUFD      $0x4e, X4, X7
-	VPMAXUD      X7, X4, X4
-	VPSHUFD      $0xb1, X4, X7
-	VPMAXUD      X7, X4, X4
-	VDIVSS       X4, X1, X5
-	VMULSS       X2, X5, X5
-	VDIVSS       X5, X1, X7
-	VSUBSS       X4, X4, X8
-	VADDSS       X8, X7, X7
-	VMOVSS       X7, (CX)
-	VBROADCASTSS X5, Y5
-	VXORPS       X6, X6, X6
+	VEXTRACTI128 $0x01, Y5, X0
+	VPMAXUD      X0, X5, X5
+	VPSHUFD      $0x4e, X5, X0
+	VPMAXUD      X0, X5, X5
+	VPSHUFD      $0xb1, X5, X0
+	VPMAXUD      X0, X5, X5
+	VPMAXUD      X4, X5, X5
+	VDIVSS       X5, X9, X6
+	VMULSS       X10, X6, X6
+	VDIVSS       X6, X9, X0
+	VSUBSS       X5, X5, X1
+	VADDSS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	VBROADCASTSS X6, Y6
+	VXORPS       X7, X7, X7
 	MOVQ         cols+72(FP), SI
+	SUBQ         $0x20, SI
+	JL           skip6
 
-round6:
-	VMULPS       (DX), Y5, Y7
-	VCVTPS2DQ    Y7, Y7
-	VPADDD       Y7, Y6, Y6
-	VMULPS       32(DX), Y5, Y8
-	VCVTPS2DQ    Y8, Y8
-	VPADDD       Y8, Y6, Y6
-	VPACKSSDW    Y8, Y7, Y7
-	VEXTRACTI128 $0x01, Y7, X8
-	VPACKSSWB    X8, X7, X7
-	VPSHUFD      $0xd8, X7, X7
-	VMOVDQU      X7, (AX)
-	ADDQ         $0x40, DX
-	ADDQ         $0x10, AX
-	SUBQ         $0x10, SI
-	JG           round6
-	VEXTRACTI128 $0x01, Y6, X7
-	VPADDD       X7, X6, X6
-	VPSHUFD      $0x4e, X6, X7
-	VPADDD       X7, X6, X6
-	VPSHUFD      $0xb1, X6, X7
-	VPADDD       X7, X6, X6
-	VMOVD        X6, SI
+long7:
+	VMULPS    (CX), Y6, Y0
+	VCVTPS2DQ Y0, Y0
+	VMULPS    32(CX), Y6, Y1
+	VCVTPS2DQ Y1, Y1
+	VMULPS    64(CX), Y6, Y2
+	VCVTPS2DQ Y2, Y2
+	VMULPS    96(CX), Y6, Y3
+	VCVTPS2DQ Y3, Y3
+	VPACKSSDW Y1, Y0, Y0
+	VPACKSSDW Y3, Y2, Y2
+	VPADDW    Y2, Y0, Y1
+	VPMADDWD  constant16<>+0(SB), Y1, Y1
+	VPADDD    Y1, Y7, Y7
+	VPACKSSWB Y2, Y0, Y0
+	VPERMD    Y0, Y11, Y0
+	VMOVUPS   Y0, (AX)
+	ADDQ      $0x00000080, CX
+	ADDQ      $0x20, AX
+	SUBQ      $0x20, SI
+	JGE       long7
+
+skip6:
+	ADDQ $0x20, SI
+	JE   skip8
+
+short9:
+	VMULPS    (CX), Y6, Y0
+	VCVTPS2DQ Y0, Y0
+	VMULPS    32(CX), Y6, Y1
+	VCVTPS2DQ Y1, Y1
+	VPACKSSDW Y1, Y0, Y0
+	VPMADDWD  constant16<>+0(SB), Y0, Y1
+	VPADDD    Y1, Y7, Y7
+	VPACKSSWB Y0, Y0, Y0
+	VPERMD    Y0, Y11, Y0
+	VMOVUPS   X0, (AX)
+	ADDQ      $0x40, CX
+	ADDQ      $0x10, AX
+	SUBQ      $0x10, SI
+	JG        short9
+
+skip8:
+	VEXTRACTI128 $0x01, Y7, X0
+	VPADDD       X0, X7, X7
+	VPSHUFD      $0x4e, X7, X0
+	VPADDD       X0, X7, X7
+	VPSHUFD      $0xb1, X7, X0
+	VPADDD       X0, X7, X7
+	VMOVD        X7, SI
 	IMULL        offset+84(FP), SI
 	NEGL         SI
-	MOVL         SI, 4(CX)
-	ADDQ         $0x08, CX
+	MOVL         SI, 4(DX)
+	ADDQ         $0x08, DX
 	SUBQ         $0x01, BX
 	JG           group1
 	VZEROUPPER
@@ -6703,6 +6736,162 @@ DATA constant14<>+8(SB)/8, $0x42fe000042fe0000
 DATA constant14<>+16(SB)/8, $0x42fe000042fe0000
 DATA constant14<>+24(SB)/8, $0x42fe000042fe0000
 GLOBL constant14<>(SB), RODATA|NOPTR, $32
+
+DATA constant15<>+0(SB)/8, $0x0000000400000000
+DATA constant15<>+8(SB)/8, $0x0000000500000001
+DATA constant15<>+16(SB)/8, $0x0000000600000002
+DATA constant15<>+24(SB)/8, $0x0000000700000003
+GLOBL constant15<>(SB), RODATA|NOPTR, $32
+
+DATA constant16<>+0(SB)/8, $0x0001000100010001
+DATA constant16<>+8(SB)/8, $0x0001000100010001
+DATA constant16<>+16(SB)/8, $0x0001000100010001
+DATA constant16<>+24(SB)/8, $0x0001000100010001
+GLOBL constant16<>(SB), RODATA|NOPTR, $32
+
+// func quantizeBF16AVX2(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
+// Requires: AVX, AVX2
+TEXT ·quantizeBF16AVX2(SB), NOSPLIT, $0-88
+	MOVQ         codes_base+0(FP), AX
+	MOVQ         x_base+48(FP), CX
+	MOVQ         stats_base+24(FP), DX
+	VMOVUPS      constant17<>+0(SB), Y8
+	VMOVUPS      constant6<>+0(SB), Y9
+	VMOVUPS      constant14<>+0(SB), Y10
+	VMOVUPS      constant15<>+0(SB), Y11
+	VBROADCASTSS floor+80(FP), Y4
+	MOVQ         stats_len+32(FP), BX
+
+group1:
+	MOVQ   CX, SI
+	VXORPS X5, X5, X5
+	MOVQ   cols+72(FP), DI
+	SUBQ   $0x40, DI
+	JL     skip2
+
+long3:
+	VPAND   (SI), Y8, Y0
+	VPAND   32(SI), Y8, Y1
+	VPAND   64(SI), Y8, Y2
+	VPAND   96(SI), Y8, Y3
+	VPMAXUW Y2, Y0, Y0
+	VPMAXUW Y3, Y1, Y1
+	VPMAXUW Y1, Y0, Y0
+	VPMAXUW Y0, Y5, Y5
+	ADDQ    $0x00000080, SI
+	SUBQ    $0x40, DI
+	JGE     long3
+
+skip2:
+	ADDQ $0x40, DI
+	JE   skip4
+
+short5:
+	VPAND   (SI), Y8, Y0
+	VPMAXUW Y0, Y5, Y5
+	ADDQ    $0x20, SI
+	SUBQ    $0x10, DI
+	JG      short5
+
+skip4:
+	VEXTRACTI128 $0x01, Y5, X0
+	VPMAXUW      X0, X5, X5
+	VPSHUFD      $0x4e, X5, X0
+	VPMAXUW      X0, X5, X5
+	VPSHUFD      $0xb1, X5, X0
+	VPMAXUW      X0, X5, X5
+	VPSRLD       $0x10, X5, X0
+	VPMAXUW      X0, X5, X5
+	VPSLLD       $0x10, X5, X5
+	VPMAXUD      X4, X5, X5
+	VDIVSS       X5, X9, X6
+	VMULSS       X10, X6, X6
+	VDIVSS       X6, X9, X0
+	VSUBSS       X5, X5, X1
+	VADDSS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	VBROADCASTSS X6, Y6
+	VXORPS       X7, X7, X7
+	MOVQ         cols+72(FP), SI
+	SUBQ         $0x20, SI
+	JL           skip6
+
+long7:
+	VPMOVZXWD (CX), Y0
+	VPSLLD    $0x10, Y0, Y0
+	VMULPS    Y0, Y6, Y0
+	VCVTPS2DQ Y0, Y0
+	VPMOVZXWD 16(CX), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VMULPS    Y1, Y6, Y1
+	VCVTPS2DQ Y1, Y1
+	VPMOVZXWD 32(CX), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y6, Y2
+	VCVTPS2DQ Y2, Y2
+	VPMOVZXWD 48(CX), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VMULPS    Y3, Y6, Y3
+	VCVTPS2DQ Y3, Y3
+	VPACKSSDW Y1, Y0, Y0
+	VPACKSSDW Y3, Y2, Y2
+	VPADDW    Y2, Y0, Y1
+	VPMADDWD  constant16<>+0(SB), Y1, Y1
+	VPADDD    Y1, Y7, Y7
+	VPACKSSWB Y2, Y0, Y0
+	VPERMD    Y0, Y11, Y0
+	VMOVUPS   Y0, (AX)
+	ADDQ      $0x40, CX
+	ADDQ      $0x20, AX
+	SUBQ      $0x20, SI
+	JGE       long7
+
+skip6:
+	ADDQ $0x20, SI
+	JE   skip8
+
+short9:
+	VPMOVZXWD (CX), Y0
+	VPSLLD    $0x10, Y0, Y0
+	VMULPS    Y0, Y6, Y0
+	VCVTPS2DQ Y0, Y0
+	VPMOVZXWD 16(CX), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VMULPS    Y1, Y6, Y1
+	VCVTPS2DQ Y1, Y1
+	VPACKSSDW Y1, Y0, Y0
+	VPMADDWD  constant16<>+0(SB), Y0, Y1
+	VPADDD    Y1, Y7, Y7
+	VPACKSSWB Y0, Y0, Y0
+	VPERMD    Y0, Y11, Y0
+	VMOVUPS   X0, (AX)
+	ADDQ      $0x20, CX
+	ADDQ      $0x10, AX
+	SUBQ      $0x10, SI
+	JG        short9
+
+skip8:
+	VEXTRACTI128 $0x01, Y7, X0
+	VPADDD       X0, X7, X7
+	VPSHUFD      $0x4e, X7, X0
+	VPADDD       X0, X7, X7
+	VPSHUFD      $0xb1, X7, X0
+	VPADDD       X0, X7, X7
+	VMOVD        X7, SI
+	IMULL        offset+84(FP), SI
+	NEGL         SI
+	MOVL         SI, 4(DX)
+	ADDQ         $0x08, DX
+	SUBQ         $0x01, BX
+	JG           group1
+	VZEROUPPER
+	RET
+
+DATA constant17<>+0(SB)/8, $0x7fff7fff7fff7fff
+DATA constant17<>+8(SB)/8, $0x7fff7fff7fff7fff
+DATA constant17<>+16(SB)/8, $0x7fff7fff7fff7fff
+DATA constant17<>+24(SB)/8, $0x7fff7fff7fff7fff
+GLOBL constant17<>(SB), RODATA|NOPTR, $32
 
 // func finishF32AVX2(y []byte, sums []float32, scales []float32, bias []float32)
 // Requires: AVX
@@ -6746,21 +6935,21 @@ unit1:
 	VADDPS    (BX), Y0, Y0
 	VCMPPS    $0x03, Y0, Y0, Y3
 	VPSRLD    $0x10, Y0, Y2
-	VPAND     constant15<>+0(SB), Y2, Y2
-	VPADDD    constant16<>+0(SB), Y0, Y0
+	VPAND     constant18<>+0(SB), Y2, Y2
+	VPADDD    constant19<>+0(SB), Y0, Y0
 	VPADDD    Y2, Y0, Y0
 	VPSRLD    $0x10, Y0, Y0
-	VBLENDVPS Y3, constant17<>+0(SB), Y0, Y0
+	VBLENDVPS Y3, constant20<>+0(SB), Y0, Y0
 	VMOVUPS   32(CX), Y1
 	VMULPS    32(DX), Y1, Y1
 	VADDPS    32(BX), Y1, Y1
 	VCMPPS    $0x03, Y1, Y1, Y3
 	VPSRLD    $0x10, Y1, Y2
-	VPAND     constant15<>+0(SB), Y2, Y2
-	VPADDD    constant16<>+0(SB), Y1, Y1
+	VPAND     constant18<>+0(SB), Y2, Y2
+	VPADDD    constant19<>+0(SB), Y1, Y1
 	VPADDD    Y2, Y1, Y1
 	VPSRLD    $0x10, Y1, Y1
-	VBLENDVPS Y3, constant17<>+0(SB), Y1, Y1
+	VBLENDVPS Y3, constant20<>+0(SB), Y1, Y1
 	VPACKUSDW Y1, Y0, Y0
 	VPERMQ    $0xd8, Y0, Y0
 	VMOVUPS   Y0, (AX)
@@ -6773,23 +6962,23 @@ unit1:
 	VZEROUPPER
 	RET
 
-DATA constant15<>+0(SB)/8, $0x0000000100000001
-DATA constant15<>+8(SB)/8, $0x0000000100000001
-DATA constant15<>+16(SB)/8, $0x0000000100000001
-DATA constant15<>+24(SB)/8, $0x0000000100000001
-GLOBL constant15<>(SB), RODATA|NOPTR, $32
+DATA constant18<>+0(SB)/8, $0x0000000100000001
+DATA constant18<>+8(SB)/8, $0x0000000100000001
+DATA constant18<>+16(SB)/8, $0x0000000100000001
+DATA constant18<>+24(SB)/8, $0x0000000100000001
+GLOBL constant18<>(SB), RODATA|NOPTR, $32
 
-DATA constant16<>+0(SB)/8, $0x00007fff00007fff
-DATA constant16<>+8(SB)/8, $0x00007fff00007fff
-DATA constant16<>+16(SB)/8, $0x00007fff00007fff
-DATA constant16<>+24(SB)/8, $0x00007fff00007fff
-GLOBL constant16<>(SB), RODATA|NOPTR, $32
+DATA constant19<>+0(SB)/8, $0x00007fff00007fff
+DATA constant19<>+8(SB)/8, $0x00007fff00007fff
+DATA constant19<>+16(SB)/8, $0x00007fff00007fff
+DATA constant19<>+24(SB)/8, $0x00007fff00007fff
+GLOBL constant19<>(SB), RODATA|NOPTR, $32
 
-DATA constant17<>+0(SB)/8, $0x00007fc000007fc0
-DATA constant17<>+8(SB)/8, $0x00007fc000007fc0
-DATA constant17<>+16(SB)/8, $0x00007fc000007fc0
-DATA constant17<>+24(SB)/8, $0x00007fc000007fc0
-GLOBL constant17<>(SB), RODATA|NOPTR, $32
+DATA constant20<>+0(SB)/8, $0x00007fc000007fc0
+DATA constant20<>+8(SB)/8, $0x00007fc000007fc0
+DATA constant20<>+16(SB)/8, $0x00007fc000007fc0
+DATA constant20<>+24(SB)/8, $0x00007fc000007fc0
+GLOBL constant20<>(SB), RODATA|NOPTR, $32
 
 // func readAVX2(data []byte)
 // Requires: AVX
@@ -6820,17 +7009,17 @@ TEXT ·readAheadAVX2(SB), NOSPLIT, $0-24
 
 block1:
 	PREFETCHT0 3072(AX)
-	VMOVUPS    (AX), Y1
-	VMOVUPS    32(AX), Y1
+	VMOVUPS    (AX), Y0
+	VMOVUPS    32(AX), Y0
 	PREFETCHT0 3136(AX)
-	VMOVUPS    64(AX), Y1
-	VMOVUPS    96(AX), Y1
+	VMOVUPS    64(AX), Y0
+	VMOVUPS    96(AX), Y0
 	PREFETCHT0 3200(AX)
-	VMOVUPS    128(AX), Y1
-	VMOVUPS    160(AX), Y1
+	VMOVUPS    128(AX), Y0
+	VMOVUPS    160(AX), Y0
 	PREFETCHT0 3264(AX)
-	VMOVUPS    192(AX), Y1
-	VMOVUPS    224(AX), Y1
+	VMOVUPS    192(AX), Y0
+	VMOVUPS    224(AX), Y0
 	ADDQ       $0x00000100, AX
 	SUBQ       $0x00000100, CX
 	JG         block1
@@ -6924,13 +7113,13 @@ columns7:
 	VMOVUPS      (SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y1, Y1
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y1, Y1
 	VPADDW       Y13, Y14, Y14
@@ -6939,13 +7128,13 @@ columns7:
 	VMOVUPS      32(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y2, Y2
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y2, Y2
 	VPADDW       Y13, Y14, Y14
@@ -6954,13 +7143,13 @@ columns7:
 	VMOVUPS      64(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y3, Y3
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y3, Y3
 	VPADDW       Y13, Y14, Y14
@@ -6969,13 +7158,13 @@ columns7:
 	VMOVUPS      96(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y4, Y4
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y4, Y4
 	VPADDW       Y13, Y14, Y14
@@ -6984,13 +7173,13 @@ columns7:
 	VMOVUPS      128(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y5, Y5
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y5, Y5
 	VPADDW       Y13, Y14, Y14
@@ -6999,13 +7188,13 @@ columns7:
 	VMOVUPS      160(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y6, Y6
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y6, Y6
 	VPADDW       Y13, Y14, Y14
@@ -7014,13 +7203,13 @@ columns7:
 	VMOVUPS      192(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y7, Y7
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y7, Y7
 	VPADDW       Y13, Y14, Y14
@@ -7029,13 +7218,13 @@ columns7:
 	VMOVUPS      224(SI), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y14
+	VPAND        constant21<>+0(SB), Y13, Y14
 	VPMADDUBSW   Y10, Y14, Y14
 	VPSRLW       $0x04, Y13, Y13
 	VPADDW       Y15, Y8, Y8
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y11, Y15, Y15
-	VPAND        constant18<>+0(SB), Y13, Y13
+	VPAND        constant21<>+0(SB), Y13, Y13
 	VPMADDUBSW   Y12, Y13, Y13
 	VPADDW       Y15, Y8, Y8
 	VPADDW       Y13, Y14, Y14
@@ -7050,21 +7239,21 @@ columns7:
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R10
 	JG           columns7
-	VPMADDWD     constant19<>+0(SB), Y1, Y1
+	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VPMADDWD     constant16<>+0(SB), Y2, Y2
 	VPADDD       32(SP), Y2, Y2
-	VPMADDWD     constant19<>+0(SB), Y3, Y3
+	VPMADDWD     constant16<>+0(SB), Y3, Y3
 	VPADDD       64(SP), Y3, Y3
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
+	VPMADDWD     constant16<>+0(SB), Y4, Y4
 	VPADDD       96(SP), Y4, Y4
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
+	VPMADDWD     constant16<>+0(SB), Y5, Y5
 	VPADDD       128(SP), Y5, Y5
-	VPMADDWD     constant19<>+0(SB), Y6, Y6
+	VPMADDWD     constant16<>+0(SB), Y6, Y6
 	VPADDD       160(SP), Y6, Y6
-	VPMADDWD     constant19<>+0(SB), Y7, Y7
+	VPMADDWD     constant16<>+0(SB), Y7, Y7
 	VPADDD       192(SP), Y7, Y7
-	VPMADDWD     constant19<>+0(SB), Y8, Y8
+	VPMADDWD     constant16<>+0(SB), Y8, Y8
 	VPADDD       224(SP), Y8, Y8
 	SUBQ         $0x000000a0, 272(SP)
 	JG           run5
@@ -7181,17 +7370,11 @@ join12:
 	VZEROUPPER
 	RET
 
-DATA constant18<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant18<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant18<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
-DATA constant18<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
-GLOBL constant18<>(SB), RODATA|NOPTR, $32
-
-DATA constant19<>+0(SB)/8, $0x0001000100010001
-DATA constant19<>+8(SB)/8, $0x0001000100010001
-DATA constant19<>+16(SB)/8, $0x0001000100010001
-DATA constant19<>+24(SB)/8, $0x0001000100010001
-GLOBL constant19<>(SB), RODATA|NOPTR, $32
+DATA constant21<>+0(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant21<>+8(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant21<>+16(SB)/8, $0x0c0c0c0c0c0c0c0c
+DATA constant21<>+24(SB)/8, $0x0c0c0c0c0c0c0c0c
+GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
 // func dotTernaryAVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -7408,21 +7591,21 @@ columns8:
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns8
-	VPMADDWD     constant19<>+0(SB), Y1, Y1
+	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VPMADDWD     constant16<>+0(SB), Y2, Y2
 	VPADDD       32(SP), Y2, Y2
-	VPMADDWD     constant19<>+0(SB), Y3, Y3
+	VPMADDWD     constant16<>+0(SB), Y3, Y3
 	VPADDD       64(SP), Y3, Y3
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
+	VPMADDWD     constant16<>+0(SB), Y4, Y4
 	VPADDD       96(SP), Y4, Y4
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
+	VPMADDWD     constant16<>+0(SB), Y5, Y5
 	VPADDD       128(SP), Y5, Y5
-	VPMADDWD     constant19<>+0(SB), Y6, Y6
+	VPMADDWD     constant16<>+0(SB), Y6, Y6
 	VPADDD       160(SP), Y6, Y6
-	VPMADDWD     constant19<>+0(SB), Y7, Y7
+	VPMADDWD     constant16<>+0(SB), Y7, Y7
 	VPADDD       192(SP), Y7, Y7
-	VPMADDWD     constant19<>+0(SB), Y8, Y8
+	VPMADDWD     constant16<>+0(SB), Y8, Y8
 	VPADDD       224(SP), Y8, Y8
 	SUBQ         $0x000000a0, 272(SP)
 	JG           run6
@@ -7699,17 +7882,17 @@ columns8:
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns8
-	VPMADDWD     constant19<>+0(SB), Y1, Y1
+	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VPMADDWD     constant16<>+0(SB), Y2, Y2
 	VPADDD       32(SP), Y2, Y2
-	VPMADDWD     constant19<>+0(SB), Y3, Y3
+	VPMADDWD     constant16<>+0(SB), Y3, Y3
 	VPADDD       64(SP), Y3, Y3
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
+	VPMADDWD     constant16<>+0(SB), Y4, Y4
 	VPADDD       96(SP), Y4, Y4
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
+	VPMADDWD     constant16<>+0(SB), Y5, Y5
 	VPADDD       128(SP), Y5, Y5
-	VPMADDWD     constant19<>+0(SB), Y6, Y6
+	VPMADDWD     constant16<>+0(SB), Y6, Y6
 	VPADDD       160(SP), Y6, Y6
 	SUBQ         $0x000000a0, 208(SP)
 	JG           run6
@@ -8011,21 +8194,21 @@ columns8:
 	ADDQ         $0x10, R13
 	SUBQ         $0x10, R14
 	JG           columns8
-	VPMADDWD     constant19<>+0(SB), Y1, Y1
+	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
-	VPMADDWD     constant19<>+0(SB), Y2, Y2
+	VPMADDWD     constant16<>+0(SB), Y2, Y2
 	VPADDD       32(SP), Y2, Y2
-	VPMADDWD     constant19<>+0(SB), Y3, Y3
+	VPMADDWD     constant16<>+0(SB), Y3, Y3
 	VPADDD       64(SP), Y3, Y3
-	VPMADDWD     constant19<>+0(SB), Y4, Y4
+	VPMADDWD     constant16<>+0(SB), Y4, Y4
 	VPADDD       96(SP), Y4, Y4
-	VPMADDWD     constant19<>+0(SB), Y5, Y5
+	VPMADDWD     constant16<>+0(SB), Y5, Y5
 	VPADDD       128(SP), Y5, Y5
-	VPMADDWD     constant19<>+0(SB), Y6, Y6
+	VPMADDWD     constant16<>+0(SB), Y6, Y6
 	VPADDD       160(SP), Y6, Y6
-	VPMADDWD     constant19<>+0(SB), Y7, Y7
+	VPMADDWD     constant16<>+0(SB), Y7, Y7
 	VPADDD       192(SP), Y7, Y7
-	VPMADDWD     constant19<>+0(SB), Y8, Y8
+	VPMADDWD     constant16<>+0(SB), Y8, Y8
 	VPADDD       224(SP), Y8, Y8
 	SUBQ         $0x000000a0, 272(SP)
 	JG           run6
@@ -8214,7 +8397,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y2, Y2
 	VPAND        32(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8235,7 +8418,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y3, Y3
 	VPAND        64(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8256,7 +8439,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y4, Y4
 	VPAND        96(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8277,7 +8460,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y5, Y5
 	VPAND        128(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8298,7 +8481,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y6, Y6
 	VPAND        160(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8319,7 +8502,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y7, Y7
 	VPAND        192(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8340,7 +8523,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
 	VPAND        224(SI), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
@@ -8361,7 +8544,7 @@ columns6:
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y13, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
@@ -8601,7 +8784,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y2, Y2
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -8614,7 +8797,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y6, Y6
 	VPAND        32(SI), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
@@ -8639,7 +8822,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y3, Y3
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -8652,7 +8835,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y7, Y7
 	VPAND        64(SI), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
@@ -8677,7 +8860,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y4, Y4
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -8690,7 +8873,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
 	VPAND        96(SI), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
@@ -8715,7 +8898,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y5, Y5
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -8728,7 +8911,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
@@ -8942,7 +9125,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y2, Y2
 	VPBROADCASTD (R8)(R9*1), Y12
 	VPMADDUBSW   Y12, Y8, Y12
@@ -8955,7 +9138,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y4, Y4
 	VPBROADCASTD (R8)(R9*2), Y12
 	VPMADDUBSW   Y12, Y8, Y12
@@ -8968,7 +9151,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*2), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y6, Y6
 	VPAND        32(SI), Y0, Y8
 	VPSHUFB      Y8, Y1, Y8
@@ -8993,7 +9176,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y3, Y3
 	VPBROADCASTD (R8)(R9*1), Y12
 	VPMADDUBSW   Y12, Y8, Y12
@@ -9006,7 +9189,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y5, Y5
 	VPBROADCASTD (R8)(R9*2), Y12
 	VPMADDUBSW   Y12, Y8, Y12
@@ -9019,7 +9202,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*2), Y13
 	VPMADDUBSW   Y13, Y11, Y13
 	VPADDW       Y13, Y12, Y12
-	VPMADDWD     constant19<>+0(SB), Y12, Y12
+	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y7, Y7
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
@@ -9233,7 +9416,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y2, Y2
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9246,7 +9429,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y4, Y4
 	VPBROADCASTD (R8)(R9*2), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9259,7 +9442,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*2), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y6, Y6
 	VPBROADCASTD (R13), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9272,7 +9455,7 @@ columns7:
 	VPBROADCASTD 12(R13), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
 	VPAND        32(SI), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
@@ -9297,7 +9480,7 @@ columns7:
 	VPBROADCASTD 12(R8), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y3, Y3
 	VPBROADCASTD (R8)(R9*1), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9310,7 +9493,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*1), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y5, Y5
 	VPBROADCASTD (R8)(R9*2), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9323,7 +9506,7 @@ columns7:
 	VPBROADCASTD 12(R8)(R9*2), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y7, Y7
 	VPBROADCASTD (R13), Y14
 	VPMADDUBSW   Y14, Y10, Y14
@@ -9336,7 +9519,7 @@ columns7:
 	VPBROADCASTD 12(R13), Y15
 	VPMADDUBSW   Y15, Y13, Y15
 	VPADDW       Y15, Y14, Y14
-	VPMADDWD     constant19<>+0(SB), Y14, Y14
+	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
 	PREFETCHT0   (BX)
 	PREFETCHT0   64(BX)
@@ -9437,7 +9620,7 @@ TEXT ·dotInt8AVX2x1(SB), NOSPLIT, $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
-	VMOVUPS constant20<>+0(SB), Y8
+	VMOVUPS constant22<>+0(SB), Y8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_Panels+0(AX), BX
 	MOVQ    BX, (SP)
@@ -9669,11 +9852,11 @@ join10:
 	VZEROUPPER
 	RET
 
-DATA constant20<>+0(SB)/8, $0x00ff00ff00ff00ff
-DATA constant20<>+8(SB)/8, $0x00ff00ff00ff00ff
-DATA constant20<>+16(SB)/8, $0x00ff00ff00ff00ff
-DATA constant20<>+24(SB)/8, $0x00ff00ff00ff00ff
-GLOBL constant20<>(SB), RODATA|NOPTR, $32
+DATA constant22<>+0(SB)/8, $0x00ff00ff00ff00ff
+DATA constant22<>+8(SB)/8, $0x00ff00ff00ff00ff
+DATA constant22<>+16(SB)/8, $0x00ff00ff00ff00ff
+DATA constant22<>+24(SB)/8, $0x00ff00ff00ff00ff
+GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
 // func dotInt8AVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -9681,7 +9864,7 @@ TEXT ·dotInt8AVX2x2(SB), NOSPLIT, $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
-	VMOVUPS constant20<>+0(SB), Y8
+	VMOVUPS constant22<>+0(SB), Y8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX

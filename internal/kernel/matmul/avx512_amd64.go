@@ -88,6 +88,9 @@ func peakF32AVX512(rounds int)
 func quantizeAVX512(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 
 //go:noescape
+func quantizeBF16AVX512(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
+
+//go:noescape
 func finishF32AVX512(y []byte, sums []float32, scales []float32, bias []float32)
 
 //go:noescape
@@ -237,6 +240,7 @@ func (b builder) useAVX512() {
 	b.product(F32, XF32, 6, floatF32AVX512x1, floatF32AVX512x2, floatF32AVX512x3, floatF32AVX512x4, floatF32AVX512x5, floatF32AVX512x6)
 	b.peaks[XF32] = Peak{peakF32AVX512, 384}
 	b.quantize = quantizeAVX512
+	b.quantizeBF16 = quantizeBF16AVX512
 	b.finishF32 = finishF32AVX512
 	b.finishBF16 = finishBF16AVX512
 	b.read = readAVX512

@@ -22,6 +22,7 @@ type kernelSet struct {
 	products              [codecs][operands]*Product
 	decoders              [codecs][operands]func(*Tile)
 	quantize              func(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
+	quantizeBF16          func(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32) // may be nil
 	finishF32, finishBF16 func(y []byte, sums, scales, bias []float32)
 	read, readAhead       func(data []byte)
 	peaks                 [operands]Peak
@@ -59,12 +60,13 @@ type builder struct {
 	level isa.Level
 }
 
-func extend(level, below isa.Level) builder { //nolint:unused // on ports without assembly
+// extend starts a level as a copy of the one below.
+func extend(level, below isa.Level) builder {
 	sets[level] = sets[below]
 	return builder{&sets[level], level}
 }
 
-func (b builder) product(codec Codec, operand Operand, onePass int, byRows ...func(*Tile)) { //nolint:unused // likewise
+func (b builder) product(codec Codec, operand Operand, onePass int, byRows ...func(*Tile)) {
 	b.products[codec][operand] = &Product{b.level, operand, byRows, onePass}
 }
 
@@ -86,8 +88,10 @@ func WorthDecoding(codec Codec, operand Operand, rows int) bool {
 		return true
 	case codec.IsInteger(): // their products spend most of their time decoding
 		return rows > own.MaxRows()
-	default:
-		return rows > 4*own.MaxRows()
+	case operand == XBF16: // its table lookups mostly fit in the idle pipes
+		return rows > 5*own.MaxRows()
+	default: // on Zen 2 the two ways tie at 12 rows
+		return rows > 2*own.MaxRows()
 	}
 }
 
@@ -154,12 +158,25 @@ var floatHalves = func() (halves [3][256]byte) {
 // m = (1/a)*127, a code is x*m rounded to nearest even, and the scale is 1/m.
 // A group that is not finite gets a scale of NaN, and any codes and Start.
 func Quantize(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32) {
-	if cols <= 0 || cols%Unit != 0 {
-		panic("matmul: malformed group")
-	}
-	last := len(stats)*cols - 1
-	_, _ = codes[last], x[last]
+	checkGroups(len(stats), cols, min(len(codes), len(x)))
 	active().quantize(codes, stats, x, cols, floor, offset)
+}
+
+// QuantizeBF16 is Quantize without the need to widen x first. It does nothing,
+// and reports false, if the active level has no kernel for that.
+func QuantizeBF16(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32) bool {
+	kernel := active().quantizeBF16
+	if kernel != nil {
+		checkGroups(len(stats), cols, min(len(codes), len(x)/2))
+		kernel(codes, stats, x, cols, floor, offset)
+	}
+	return kernel != nil
+}
+
+func checkGroups(groups, cols, room int) {
+	if groups <= 0 || cols <= 0 || cols%Unit != 0 || groups*cols > room {
+		panic("matmul: malformed groups")
+	}
 }
 
 // Finish stores sums[n]*scales[n] + bias[n] in y as F32 or BF16, rounding after

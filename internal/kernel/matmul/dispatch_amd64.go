@@ -24,7 +24,9 @@ func init() {
 	if x86.HasAVX512VNNI && x86.HasAVX512VBMI {
 		wide.useVBMI()
 	}
-	if x86.HasAVX512BF16 && x86.HasAVX512VBMI {
+	// On Intel's chips with AMX, VDPBF16PS has half the rate of two FMA pipes, going
+	// by LLVM's model of Sapphire Rapids. The F32 kernels serve those better.
+	if x86.HasAVX512BF16 && x86.HasAVX512VBMI && !x86.HasAMXBF16 {
 		wide.useBF16()
 	}
 }

@@ -182,11 +182,11 @@ func headersOf(codec Codec) []Header {
 	return []Header{NoScales, ByteScales, FloatScales}
 }
 
-// eachFast runs test for every product that has assembly.
-func eachFast(t *testing.T, test func(t *testing.T, codec Codec, operand Operand)) {
+// eachFast runs test for every product that has assembly, among codecs first to last.
+func eachFast(t *testing.T, first, last Codec, operands []Operand, test func(t *testing.T, codec Codec, operand Operand)) {
 	isatest.Each(t, func(t *testing.T) {
-		for codec := range Codec(codecs) {
-			for operand := range Operand(operands) {
+		for codec := first; codec <= last; codec++ {
+			for _, operand := range operands {
 				if Fast(codec, operand) {
 					name := codecNames[codec] + "-" + [...]string{"int8", "f32", "bf16"}[operand]
 					t.Run(name, func(t *testing.T) { test(t, codec, operand) })
@@ -198,7 +198,7 @@ func eachFast(t *testing.T, test func(t *testing.T, codec Codec, operand Operand
 
 func TestProductsMatchTheirTwin(t *testing.T) {
 	fence := newFence(t)
-	eachFast(t, func(t *testing.T, codec Codec, operand Operand) {
+	eachFast(t, Ternary, BF16, []Operand{XInt8, XF32, XBF16}, func(t *testing.T, codec Codec, operand Operand) {
 		rng := rand.New(rand.NewPCG(uint64(codec), uint64(operand)))
 		for rows := 1; rows <= Select(codec, operand).MaxRows(); rows++ {
 			for i, header := range headersOf(codec) {
@@ -217,10 +217,7 @@ func TestProductsMatchTheirTwin(t *testing.T) {
 // Narrow sums overflow first where every code and activation is at an extreme.
 func TestIntegerProductsAtTheExtremes(t *testing.T) {
 	fence := newFence(t)
-	eachFast(t, func(t *testing.T, codec Codec, operand Operand) {
-		if operand != XInt8 {
-			return
-		}
+	eachFast(t, Ternary, Int8, []Operand{XInt8}, func(t *testing.T, codec Codec, operand Operand) {
 		rng := rand.New(rand.NewPCG(1, 2))
 		for rows := 1; rows <= Select(codec, operand).MaxRows(); rows++ {
 			for _, x := range []byte{0x7F, 0x80} {
@@ -237,10 +234,7 @@ func TestIntegerProductsAtTheExtremes(t *testing.T) {
 
 // A product with one activation of 1 must return each 8-bit float exactly.
 func TestProductsReadEveryFloatCode(t *testing.T) {
-	eachFast(t, func(t *testing.T, codec Codec, operand Operand) {
-		if codec < E4M3 || codec > E5M2FNUZ {
-			return
-		}
+	eachFast(t, E4M3, E5M2FNUZ, []Operand{XF32, XBF16}, func(t *testing.T, codec Codec, operand Operand) {
 		for col := range 2 {
 			tile := &Tile{Format: Format{Codec: codec}, Panels: 4, Groups: 1, Cols: Unit, Fresh: true}
 			tile.setPacked(make([]byte, 4*codec.Bytes(Unit)))
@@ -261,10 +255,7 @@ func TestProductsReadEveryFloatCode(t *testing.T) {
 
 func TestDecodersMatchTheirTwin(t *testing.T) {
 	fence := newFence(t)
-	eachFast(t, func(t *testing.T, codec Codec, operand Operand) {
-		if codec < F32 {
-			return
-		}
+	eachFast(t, F32, BF16, []Operand{XF32, XBF16}, func(t *testing.T, codec Codec, operand Operand) {
 		rng := rand.New(rand.NewPCG(3, 4))
 		for source := range F32 {
 			for i, header := range headersOf(source) {

@@ -32,20 +32,39 @@ func TestQuantizeMatchesItsTwin(t *testing.T) {
 				ties[k], zeros[k] = float32(k%64)-31.5, 0
 			}
 			ties[cols-1] = 127
-			want := Tile{X: make([]byte, len(x)), Stats: make([]Stat, groups), Out: x}
-			got := fence.place(&want, cols%32 == 0)
-			Quantize(got.X, got.Stats, got.Out, cols, 1e-5, 12)
-			quantizeGo(want.X, want.Stats, x, cols, 1e-5, 12)
-			for g, stat := range want.Stats {
-				if math.IsNaN(float64(stat.Scale)) && math.IsNaN(float64(got.Stats[g].Scale)) {
-					continue
-				}
-				if got.Stats[g] != stat || !bytes.Equal(got.X[g*cols:][:cols], want.X[g*cols:][:cols]) {
-					t.Fatalf("group %d of %d columns: got %v, want %v, or the codes differ", g, cols, got.Stats[g], stat)
-				}
+			checkQuantize(t, &fence, x, cols, func(got *Tile) bool {
+				Quantize(got.X, got.Stats, got.Out, cols, 1e-5, 12)
+				return true
+			})
+			halves := make([]uint16, len(x))
+			for i, v := range x {
+				halves[i] = uint16(math.Float32bits(v) >> 16)
+				x[i] = dtype.BFloat16(halves[i]).Float32()
 			}
+			checkQuantize(t, &fence, x, cols, func(got *Tile) bool {
+				return QuantizeBF16(got.X, got.Stats, fence[0].Place(shapes.AsBytes(halves), cols%32 == 0), cols, 1e-5, 12)
+			})
 		}
 	})
+}
+
+// checkQuantize gives quantize a tile with x in Out, to fill in X and Stats.
+func checkQuantize(t *testing.T, fence *fence, x []float32, cols int, quantize func(*Tile) bool) {
+	t.Helper()
+	want := Tile{X: make([]byte, len(x)), Stats: make([]Stat, len(x)/cols), Out: x}
+	got := fence.place(&want, cols%32 == 0)
+	if !quantize(got) {
+		return
+	}
+	quantizeGo(want.X, want.Stats, x, cols, 1e-5, 12)
+	for g, stat := range want.Stats {
+		if math.IsNaN(float64(stat.Scale)) && math.IsNaN(float64(got.Stats[g].Scale)) {
+			continue
+		}
+		if got.Stats[g] != stat || !bytes.Equal(got.X[g*cols:][:cols], want.X[g*cols:][:cols]) {
+			t.Fatalf("group %d of %d columns: got %v, want %v, or the codes differ", g, cols, got.Stats[g], stat)
+		}
+	}
 }
 
 func TestFinishRoundsEachStep(t *testing.T) {

@@ -40,7 +40,7 @@ const (
 
 	E4M3     // read as a float16's fields: E4M3FN's value over 256, with no NaN
 	E5M2     // the top byte of a float16
-	E5M2FNUZ // no float16 holds its largest values
+	E5M2FNUZ // with no NaN either: 0x80 is -0. No float16 holds its largest values
 
 	// Decoders write these, in 4 bytes a row.
 

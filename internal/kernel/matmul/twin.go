@@ -19,6 +19,7 @@ var floatValues = func() (values [3][256]float32) {
 		values[1][code] = dtype.Float16(code << 8).Float32()
 		values[2][code] = dtype.E5M2FNUZ.Decode(uint64(code))
 	}
+	values[2][0x80] = minusZero
 	return values
 }()
 
@@ -216,7 +217,7 @@ func quantizeGo(codes []byte, stats []Stat, x []float32, cols int, floor float32
 		}
 		a := math.Float32frombits(largest)
 		m := float32(1/a) * 127
-		stats[g] = Stat{Scale: 1/m + (a - a)} //nolint:gocritic,staticcheck // NaN unless a is finite
+		stats[g] = Stat{Scale: 1/m + (a - a)} // NaN unless a is finite
 		if largest >= 0x7F800000 {
 			continue
 		}

@@ -130,7 +130,7 @@ func (d dot) vnni() {
 		steps = d.vecs(d.vectors)
 	}
 	weights := func(col, v int) vec {
-		var step op = d.step(col, v)
+		step := op(d.step(col, v))
 		if steps != nil {
 			if col%d.codec.cols == 0 {
 				asm.VMOVUPS(step, steps[v])

@@ -11,15 +11,23 @@ type floats struct {
 	unsigned
 	held    []vec // each vector's current slice of an integer codec
 	offsets mem   // on the stack: what to subtract for each output of the strip
+	// halves holds a turn's 8-bit floats as float16 on the stack. VCVTPH2PS from a
+	// register would need the shuffle pipe, which made Zen 2 half as fast.
+	halves mem
 }
 
 func newFloats(f *frame) floats {
 	r := floats{unsigned: newUnsigned(f, false)}
 	switch {
 	case f.codec.integer():
-		r.held, r.offsets = f.vecs(f.vectors), asm.AllocLocal(f.vectors*f.bytes())
+		r.held, r.offsets = f.vecs(f.vectors), alignedLocal(f.vectors*f.bytes())
 	case f.codec == e4m3:
 		r.mask = f.holding(f.splat(0xBF80BF80))
+	case f.codec == e5m2:
+		r.mask = f.holding(f.splat(0xFF00FF00))
+	}
+	if f.codec.rowBytes == 2 {
+		r.halves = alignedLocal(r.cols() * f.vectors * f.bytes() / 2)
 	}
 	return r
 }
@@ -48,7 +56,7 @@ func (r floats) beginStrip(spare vec) {
 
 // load puts a column of the strip's vectors from first on in w, an even number.
 // Columns must be loaded in order.
-func (r floats) load(col, first int, w []vec) {
+func (r floats) load(col, first int, w []vec, spare vec) {
 	for i := range w {
 		switch v := first + i; {
 		case r.codec == f32:
@@ -60,30 +68,36 @@ func (r floats) load(col, first int, w []vec) {
 			asm.VPSHUFB(r.constant(func(lane int) int { return 0x80808000 | (lane%4*4 + col%4) }), r.held[v], w[i])
 			asm.VCVTDQ2PS(w[i], w[i])
 			asm.VSUBPS(r.offsets.Offset(v*r.bytes()), w[i], w[i])
-		case i%2 == 0:
-			r.halves(r.step(col, v), col%2 == 1, w[i+1], w[i])
-			asm.VCVTPH2PS(r.lowHalf(w[i+1]), w[i])
 		default:
-			asm.VCVTPH2PS(r.highHalf(w[i], w[i]), w[i])
+			if col == 0 && v == 0 {
+				r.stageHalves(w[0], w[1], spare)
+			}
+			asm.VCVTPH2PS(r.half(col, v), w[i])
 		}
 	}
 }
 
-// halves moves the even or odd column of a step of 8-bit floats into float16 fields.
-func (r floats) halves(step mem, odd bool, dst, spare vec) {
-	switch {
-	case r.codec == e5m2 && odd:
-		asm.VMOVUPS(step, dst)
-		r.and(r.splat(0xFF00FF00), dst, dst)
-	case r.codec == e5m2:
-		asm.VPSLLW(imm(8), r.shiftable(step, dst), dst)
-	case odd:
-		asm.VPSRAW(imm(1), r.shiftable(step, dst), dst)
-		r.and(r.mask, dst, dst)
-	default: // the low byte, signed, times 128
-		asm.VMOVUPS(r.splat(0x00800080), spare)
-		asm.VPMADDUBSW(step, spare, dst)
-		r.and(r.mask, dst, dst)
+func (r floats) half(col, v int) mem { return r.halves.Offset((col*r.vectors + v) * r.bytes() / 2) }
+
+// stageHalves moves the 8-bit floats of a turn into the fields of float16s.
+func (r floats) stageHalves(even, odd, times128 vec) {
+	if r.codec == e4m3 {
+		asm.VMOVUPS(r.splat(0x00800080), times128)
+	}
+	for col := 0; col < r.cols(); col += 2 {
+		for v := 0; v < r.vectors; v += 2 {
+			asm.VMOVUPS(r.step(col, v), odd)
+			if r.codec == e4m3 {
+				asm.VPMADDUBSW(odd, times128, even) // the low byte, sign-extended
+				asm.VPSRAW(imm(1), odd, odd)
+				r.and(r.mask, even, even)
+			} else {
+				asm.VPSLLW(imm(8), odd, even)
+			}
+			r.and(r.mask, odd, odd)
+			asm.VMOVUPS(even, r.half(col, v))
+			asm.VMOVUPS(odd, r.half(col+1, v))
+		}
 	}
 }
 
@@ -122,7 +136,7 @@ func floatProduct(m machine, name string, c codec, rows int) (onePass bool) {
 				for col := range r.cols() {
 					sums := slices.Concat(chains[col%len(chains):][:1], sums[1:])
 					for first := 0; first < vectors; first += len(w) {
-						r.load(col, first, w)
+						r.load(col, first, w, x)
 						for row := range rows {
 							if rows > 1 || first == 0 {
 								asm.VBROADCASTSS(r.activation(row, col), x)
@@ -166,7 +180,7 @@ func decoder(m machine, c, dense codec) {
 				r.columns(loaded(r.field("Cols")), r.cols(), func() {
 					for col := 0; col < r.cols(); col += dense.cols {
 						for i := range w {
-							r.load(col+i, 0, w[i])
+							r.load(col+i, 0, w[i], w[i][2])
 						}
 						for v, weight := range w[0] {
 							if dense == bf16 {

@@ -176,7 +176,7 @@ func (f *frame) inStrip(array gp, v, size int) mem {
 	if f.onePass() {
 		return address
 	}
-	return address.Idx(f.strip, uint8(size)) //nolint:gosec // at most 4
+	return address.Idx(f.strip, uint8(size))
 }
 
 // columns runs body on cols columns at a time, for count columns. Whichever
@@ -212,7 +212,7 @@ func (f *frame) activation(row, col int) mem {
 		address.Base = f.x3
 	}
 	if row%3 > 0 {
-		return address.Idx(f.xStride, uint8(row%3)) //nolint:gosec // 1 or 2
+		return address.Idx(f.xStride, uint8(row%3))
 	}
 	return address
 }

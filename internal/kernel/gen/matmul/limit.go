@@ -1,24 +1,14 @@
 package main
 
-// limitKernels generates the loop that only reads.
-func limitKernels(m machine) {
+// read generates a loop that only loads.
+func read(m machine, name string, prefetch bool) {
 	const block, ahead = 256, 3 << 10
-	register("b.read = read%s", m.name)
-	function("read"+m.name, "func(data []byte)", func() {
+	register("b.%s = %[1]s%s", name, m.name)
+	function(name+m.name, "func(data []byte)", func() {
 		data, v := base("data"), m.vec()
 		repeat("block", length("data"), block, func() {
 			for offset := 0; offset < block; offset += m.bytes() {
-				asm.VMOVUPS(at(data, offset), v)
-			}
-			asm.ADDQ(imm(block), data)
-		})
-	})
-	register("b.readAhead = readAhead%s", m.name)
-	function("readAhead"+m.name, "func(data []byte)", func() {
-		data, v := base("data"), m.vec()
-		repeat("block", length("data"), block, func() {
-			for offset := 0; offset < block; offset += m.bytes() {
-				if offset%cacheLine == 0 {
+				if prefetch && offset%cacheLine == 0 {
 					asm.PREFETCHT0(at(data, ahead+offset))
 				}
 				asm.VMOVUPS(at(data, offset), v)

@@ -5,7 +5,6 @@ import (
 	"math"
 
 	"github.com/mmcloughlin/avo/attr"
-	"github.com/mmcloughlin/avo/ir"
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
 )
@@ -47,7 +46,7 @@ func (m *machine) vec() vec {
 		panic("out of vector registers")
 	}
 	m.taken++
-	return reg.Vector.Lookup(reg.Index(m.taken-1), pick(m, reg.S256, reg.S512)) //nolint:gosec // below 32
+	return reg.Vector.Lookup(reg.Index(m.taken-1), pick(m, reg.S256, reg.S512))
 }
 
 func (m *machine) vecs(count int) []vec {
@@ -111,30 +110,13 @@ func (m *machine) shiftable(src op, spare vec) op {
 	return spare
 }
 
-// dpbf16ps emits VDPBF16PS on ZMM registers, which Go's assembler lacks:
-// EVEX.512.F3.0F38.W0 52 /r.
-func dpbf16ps(a, b, sum vec) {
-	rm, v, r := uint8(a.PhysicalIndex()), uint8(b.PhysicalIndex()), uint8(sum.PhysicalIndex()) //nolint:gosec // below 32
-	inverted := func(index uint8, bit, to int) uint32 { return uint32(^index>>bit&1) << to }
-	p0 := inverted(r, 3, 7) | inverted(rm, 4, 6) | inverted(rm, 3, 5) | inverted(r, 4, 4) | 0b10
-	p1 := uint32(^v&15)<<3 | 0b110
-	p2 := 0b10<<5 | inverted(v, 4, 3)
-	asm.Commentf("VDPBF16PS %s, %s, %s", a.Asm(), b.Asm(), sum.Asm())
-	raw("LONG", operand.U32(0x62|p0<<8|p1<<16|p2<<24))
-	raw("WORD", operand.U16(0x52|uint16(0xC0|r&7<<3|rm&7)<<8))
-}
-
-func raw(opcode string, value op) {
-	asm.Instruction(&ir.Instruction{Opcode: opcode, Operands: []op{value}})
-}
-
 var constants = map[[16]uint32]mem{}
 
 // constant returns a vector in memory whose 32-bit lane i is lane(i).
 func (m *machine) constant(lane func(i int) int) mem {
 	var lanes [16]uint32
 	for i := range m.lanes {
-		lanes[i] = uint32(lane(i)) //nolint:gosec // a bit pattern
+		lanes[i] = uint32(lane(i))
 	}
 	if _, ok := constants[lanes]; !ok {
 		constants[lanes] = asm.StaticGlobal(fmt.Sprintf("constant%d", len(constants)))
@@ -152,9 +134,9 @@ func (m *machine) splatFloat(x float32) mem { return m.splat(int(math.Float32bit
 
 func imm(n int) op {
 	if n < 128 {
-		return operand.U8(n) //nolint:gosec // never negative
+		return operand.U8(n)
 	}
-	return operand.U32(n) //nolint:gosec // small
+	return operand.U32(n)
 }
 
 func byteImm(n uint8) op { return operand.U8(n) }
@@ -210,4 +192,12 @@ func either(jump func(op), taken, fallen func()) {
 	})
 	taken()
 	place(end)
+}
+
+// alignedLocal returns stack memory that starts on a cache line.
+func alignedLocal(size int) mem {
+	start := asm.GP64()
+	asm.LEAQ(asm.AllocLocal(size+cacheLine).Offset(cacheLine), start)
+	asm.ANDQ(operand.I8(-cacheLine), start)
+	return at(start, 0)
 }

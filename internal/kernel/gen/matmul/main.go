@@ -48,7 +48,8 @@ func generate(m machine, directory string) error {
 	installer("use"+m.name, func() {
 		floatKernels(m)
 		rowKernels(m)
-		limitKernels(m)
+		read(m, "read", false)
+		read(m, "readAhead", true)
 		if !m.wide {
 			dotKernels(m)
 		}
@@ -105,10 +106,10 @@ func write(stem string) error {
 	if stubs, err = format.Source(append(stubs, registry.Bytes()...)); err != nil {
 		return err
 	}
-	if err := os.WriteFile(stem+".s", text, 0o644); err != nil { //nolint:gosec // source code
+	if err := os.WriteFile(stem+".s", text, 0o644); err != nil {
 		return err
 	}
-	return os.WriteFile(stem+".go", stubs, 0o644) //nolint:gosec // source code
+	return os.WriteFile(stem+".go", stubs, 0o644)
 }
 
 // declared stands in for the package. Field offsets come from go_asm.h, so

@@ -1,11 +1,17 @@
 package main
 
-import "github.com/mmcloughlin/avo/reg"
+import (
+	"fmt"
+
+	"github.com/mmcloughlin/avo/reg"
+)
 
 func rowKernels(m machine) {
 	register("b.quantize = quantize%s", m.name)
-	function("quantize"+m.name,
-		"func(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)", func() { quantize(m) })
+	register("b.quantizeBF16 = quantizeBF16%s", m.name)
+	const signature = "func(codes []byte, stats []Stat, x []%s, cols int, floor float32, offset int32)"
+	function("quantize"+m.name, fmt.Sprintf(signature, "float32"), func() { quantize(m, 4) })
+	function("quantizeBF16"+m.name, fmt.Sprintf(signature, "byte"), func() { quantize(m, 2) })
 	for _, c := range []codec{f32, bf16} {
 		register("b.finish%s = finish%[1]s%s", c.name, m.name)
 		function("finish"+c.name+m.name, "func(y []byte, sums, scales, bias []float32)", func() { finish(m, c) })
@@ -39,15 +45,26 @@ func (m *machine) reduce(v, spare vec, combine func(...op)) {
 	}
 }
 
-func quantize(m machine) {
-	codes, stats, x := base("codes"), base("stats"), base("x")
-	magnitude, one, limit := m.holding(m.splat(0x7FFFFFFF)), m.holding(m.splatFloat(1)), m.holding(m.splatFloat(127))
-	floor, largest, factor, sum, values := m.vec(), m.vec(), m.vec(), m.vec(), m.vecs(4)
+// quantizer rounds activations of size bytes each: F32 or BF16.
+type quantizer struct {
+	machine
+	size     int
+	codes, x gp
+	values   []vec
+}
+
+func quantize(m machine, size int) {
+	q := quantizer{machine: m, size: size, codes: base("codes"), x: base("x")}
+	q.values = q.vecs(4)
+	stats, floor, largest, factor, sum := base("stats"), q.vec(), q.vec(), q.vec(), q.vec()
+	magnitude := q.holding(q.splat(map[int]int{4: 0x7FFFFFFF, 2: 0x7FFF7FFF}[size]))
+	one, limit := q.holding(q.splatFloat(1)), q.holding(q.splatFloat(127))
+	order := q.holding(q.constant(func(lane int) int { return lane%(q.lanes/4)*4 + lane/(q.lanes/4) }))
 	asm.VBROADCASTSS(argument("floor"), floor)
 	repeat("group", length("stats"), 1, func() {
-		asm.VMOVAPS(floor, largest)
-		m.largestMagnitude(loaded(x), largest, magnitude, values)
-		a, scale, nan := xmm(largest), xmm(values[0]), xmm(values[1])
+		q.largestMagnitude(largest, magnitude)
+		a, scale, nan := xmm(largest), xmm(q.values[0]), xmm(q.values[1])
+		asm.VPMAXUD(xmm(floor), a, a)
 		asm.VDIVSS(a, xmm(one), xmm(factor))
 		asm.VMULSS(xmm(limit), xmm(factor), xmm(factor))
 		asm.VDIVSS(xmm(factor), xmm(one), scale)
@@ -55,13 +72,9 @@ func quantize(m machine) {
 		asm.VADDSS(nan, scale, scale)
 		asm.VMOVSS(scale, at(stats, 0))
 		asm.VBROADCASTSS(xmm(factor), factor)
-		m.zero(sum)
-		repeat("round", loaded(argument("cols")), unit, func() {
-			m.roundUnit(at(codes, 0), x, factor, sum, values[:unit/m.lanes])
-			asm.ADDQ(imm(4*unit), x)
-			asm.ADDQ(imm(unit), codes)
-		})
-		m.reduce(sum, values[0], asm.VPADDD)
+		q.zero(sum)
+		overGroup(4*q.lanes, func(cols int) { q.round(cols, factor, sum, order) })
+		q.reduce(sum, q.values[0], asm.VPADDD)
 		start := asm.GP32()
 		asm.VMOVD(xmm(sum), start)
 		asm.IMULL(argument("offset"), start)
@@ -71,50 +84,93 @@ func quantize(m machine) {
 	})
 }
 
-// largestMagnitude raises largest to the group's largest magnitude, as an integer.
-func (m *machine) largestMagnitude(x gp, largest, magnitude vec, values []vec) {
+// overGroup covers a group's columns with long turns, and then with Units.
+func overGroup(long int, turn func(cols int)) {
 	left := loaded(argument("cols"))
-	take := func(values []vec) {
-		for i, v := range values {
-			m.and(at(x, i*m.bytes()), magnitude, v)
-		}
-		for half := len(values) / 2; half > 0; half /= 2 {
-			for i := range half {
-				asm.VPMAXUD(values[half+i], values[i], values[i])
-			}
-		}
-		asm.VPMAXUD(values[0], largest, largest)
-		asm.ADDQ(imm(len(values)*m.bytes()), x)
-	}
-	long := len(values) * m.lanes
 	asm.SUBQ(imm(long), left)
 	unless(asm.JL, func() {
 		top := label("long")
 		place(top)
-		take(values)
+		turn(long)
 		asm.SUBQ(imm(long), left)
 		asm.JGE(top)
 	})
 	asm.ADDQ(imm(long), left)
-	unless(asm.JE, func() { repeat("short", left, unit, func() { take(values[:unit/m.lanes]) }) })
-	m.reduce(largest, values[0], asm.VPMAXUD)
+	unless(asm.JE, func() { repeat("short", left, unit, func() { turn(unit) }) })
 }
 
-func (m *machine) roundUnit(codes mem, x gp, factor, sum vec, values []vec) {
-	for i, v := range values {
-		asm.VMULPS(at(x, i*m.bytes()), factor, v)
-		asm.VCVTPS2DQ(v, v)
-		asm.VPADDD(v, sum, sum)
+// fold combines vectors into the first, as a tree.
+func fold(vectors []vec, combine func(...op)) vec {
+	for half := len(vectors) / 2; half > 0; half /= 2 {
+		for i := range half {
+			combine(vectors[half+i], vectors[i], vectors[i])
+		}
 	}
-	packed := xmm(values[0])
-	if m.wide {
-		asm.VPMOVDB(values[0], packed)
+	return vectors[0]
+}
+
+// largestMagnitude finds the group's, as the bits of a float32.
+func (q *quantizer) largestMagnitude(largest, magnitude vec) {
+	x, larger := loaded(q.x), map[int]func(...op){4: asm.VPMAXUD, 2: asm.VPMAXUW}[q.size]
+	q.zero(largest)
+	overGroup(4*q.bytes()/q.size, func(cols int) {
+		values := q.values[:max(cols*q.size/q.bytes(), 1)]
+		for i, v := range values {
+			if cols*q.size < q.bytes() {
+				asm.VPAND(at(x, 0), ymm(magnitude), ymm(v))
+			} else {
+				q.and(at(x, i*q.bytes()), magnitude, v)
+			}
+		}
+		larger(fold(values, larger), largest, largest)
+		asm.ADDQ(imm(cols*q.size), x)
+	})
+	q.reduce(largest, q.values[0], larger)
+	if q.size == 2 {
+		asm.VPSRLD(imm(16), xmm(largest), xmm(q.values[0]))
+		larger(xmm(q.values[0]), xmm(largest), xmm(largest))
+		asm.VPSLLD(imm(16), xmm(largest), xmm(largest))
+	}
+}
+
+// round stores the next codes and adds them to sum.
+func (q *quantizer) round(cols int, factor, sum, order vec) {
+	v := q.values[:cols/q.lanes]
+	for i := range v {
+		value := op(at(q.x, i*q.lanes*q.size))
+		if q.size == 2 {
+			asm.VPMOVZXWD(value, v[i])
+			asm.VPSLLD(imm(16), v[i], v[i])
+			value = v[i]
+		}
+		asm.VMULPS(value, factor, v[i])
+		asm.VCVTPS2DQ(v[i], v[i])
+	}
+	if len(v) == 1 {
+		asm.VPMOVDB(v[0], at(q.codes, 0))
+		asm.VPADDD(v[0], sum, sum)
 	} else {
-		asm.VPACKSSDW(values[1], values[0], values[0])
-		asm.VPACKSSWB(m.highHalf(values[0], values[1]), packed, packed)
-		asm.VPSHUFD(byteImm(0b11011000), packed, packed)
+		q.pack(v, sum, order)
 	}
-	asm.VMOVDQU(packed, codes)
+	asm.ADDQ(imm(cols*q.size), q.x)
+	asm.ADDQ(imm(cols), q.codes)
+}
+
+// pack narrows two or four vectors. Packing works within 16 bytes, which order undoes.
+func (q *quantizer) pack(v []vec, sum, order vec) {
+	low, high, stored := v[0], v[0], xmm(v[0])
+	asm.VPACKSSDW(v[1], v[0], low)
+	pairs := low
+	if len(v) == 4 {
+		high, pairs, stored = v[2], v[1], v[0]
+		asm.VPACKSSDW(v[3], v[2], high)
+		asm.VPADDW(high, low, pairs)
+	}
+	asm.VPMADDWD(q.splat(0x00010001), pairs, v[1])
+	asm.VPADDD(v[1], sum, sum)
+	asm.VPACKSSWB(high, low, low)
+	asm.VPERMD(low, order, low)
+	asm.VMOVUPS(stored, at(q.codes, 0))
 }
 
 func finish(m machine, format codec) {

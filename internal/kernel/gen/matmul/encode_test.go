@@ -1,0 +1,38 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/mmcloughlin/avo/reg"
+)
+
+func TestEncodingMatchesADisassembler(t *testing.T) {
+	objdump, err := exec.LookPath("x86_64-linux-gnu-objdump")
+	if err != nil {
+		t.Skip("needs binutils for x86-64")
+	}
+	var code []byte
+	var want []string
+	for i := range 32 * 32 * 32 {
+		a, b, sum := reg.Index(i%32), reg.Index(i/32%32), reg.Index(i/1024)
+		code = append(code, encodeDPBF16PS(a, b, sum)...)
+		want = append(want, fmt.Sprintf("vdpbf16ps %%zmm%d,%%zmm%d,%%zmm%d", a, b, sum))
+	}
+	path := filepath.Join(t.TempDir(), "code")
+	if err := os.WriteFile(path, code, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	listing, err := exec.Command(objdump, "-D", "-b", "binary", "-m", "i386:x86-64", path).Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := regexp.MustCompile(`vdpbf16ps .*`).FindAllString(string(listing), -1); !slices.Equal(got, want) {
+		t.Errorf("objdump reads %d such instructions, want %d, or other registers", len(got), len(want))
+	}
+}
