@@ -51,8 +51,8 @@ func (a *app) compare(ctx context.Context, nameA, nameB string, maxError float64
 		}
 	}
 	var result *checkpoint.Comparison
-	err := a.withModel(ctx, nameA, func(modelA *checkpoint.Model) error {
-		return a.withModel(ctx, nameB, func(modelB *checkpoint.Model) (err error) {
+	err := a.withModel(ctx, nameA, everything, func(modelA *checkpoint.Model) error {
+		return a.withModel(ctx, nameB, everything, func(modelB *checkpoint.Model) (err error) {
 			options := checkpoint.CompareOptions{Threads: a.threads, Progress: a.status.progress("comparing")}
 			result, err = checkpoint.Compare(ctx, modelA, modelB, options)
 			return err
@@ -98,7 +98,7 @@ func (p *page) comparison(result *checkpoint.Comparison) {
 			return []string{d.Name, shapeText(d.Shape), d.FormatA, d.FormatB, errorText(d.Relative), errorText(d.Largest)}
 		}))
 	if differing > most {
-		p.line("...%s; --json and --html list them all", andMore(differing-most))
+		p.line("and %d more; --json and --html list them all", differing-most)
 	}
 	p.faults(result.Faults)
 }

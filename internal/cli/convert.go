@@ -120,9 +120,9 @@ func (a *app) convert(ctx context.Context, src, dst, activity string, plan func(
 		options.Device = device.Offload()
 	}
 	if _, remote := hubID(src); remote && !a.force && exists(dst) {
-		return suggestForce(fmt.Errorf("%s: %w", dst, fs.ErrExist))
+		return suggestForce(fmt.Errorf("the destination %s: %w", dst, fs.ErrExist))
 	}
-	return a.withModel(ctx, src, func(model *checkpoint.Model) error {
+	return a.withModel(ctx, src, need(!a.dryRun), func(model *checkpoint.Model) error {
 		planned, err := plan(model)
 		if err != nil {
 			return err

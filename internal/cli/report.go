@@ -119,7 +119,7 @@ func (p *page) report(report *checkpoint.Report, dst string) {
 
 	heading := ">Relative error"
 	if report.Sampled {
-		heading += " (sampled)"
+		heading += " (estimated)"
 	}
 	p.table([]string{"Worst tensors", heading}, rowsOf(first(report.Errors, 3), func(e checkpoint.RoundingError) []string {
 		return []string{e.Name, errorText(e.Relative)}
@@ -139,6 +139,6 @@ func (p *page) faults(faults []checkpoint.Fault) {
 	const most = 50
 	p.table([]string{"Faulty tensor", "Cause"}, rowsOf(first(faults, most), func(f checkpoint.Fault) []string { return []string{f.Tensor, f.Cause} }))
 	if len(faults) > most {
-		p.line("...%s; --json lists them all", andMore(len(faults)-most))
+		p.line("and %d more; --json lists them all", len(faults)-most)
 	}
 }

@@ -12,9 +12,29 @@ import (
 	"github.com/lowbit-go/lowbit/internal/hub"
 )
 
+// need is how much of a checkpoint a command reads.
+type need bool
+
+const (
+	headers    need = false
+	everything need = true
+)
+
 // withModel opens a checkpoint for the length of use.
-func (a *app) withModel(ctx context.Context, source string, use func(*checkpoint.Model) error) error {
-	path, err := a.locate(ctx, source)
+func (a *app) withModel(ctx context.Context, source string, reads need, use func(*checkpoint.Model) error) (err error) {
+	path, previews := source, ""
+	id, remote := hubID(source)
+	if remote && reads == headers {
+		if previews, err = os.MkdirTemp("", "lowbit-headers-"); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(previews)) }()
+	}
+	if remote {
+		path, err = a.download(ctx, id, previews)
+	} else {
+		err = checkExists(source)
+	}
 	if err != nil {
 		return err
 	}
@@ -36,24 +56,20 @@ func hubID(source string) (hub.ID, bool) {
 	return id, ok && !exists(source) && !strings.HasSuffix(source, ".safetensors")
 }
 
-// locate returns the path of a checkpoint, after downloading it if need be.
-func (a *app) locate(ctx context.Context, source string) (string, error) {
-	id, remote := hubID(source)
-	if !remote {
-		return source, checkExists(source)
-	}
+func (a *app) download(ctx context.Context, id hub.ID, previews string) (string, error) {
 	client, err := hub.FromEnvironment(os.Getenv)
 	if err != nil {
 		return "", err
 	}
+	client.Previews = previews
 	client.Progress = a.status.progress("downloading")
 	client.Warn = func(message string) { a.status.warn(message) }
 	defer a.status.endProgress()
 	folder, err := client.Fetch(ctx, id)
-	if err != nil {
-		return "", fmt.Errorf("there is no file or folder %s here, and %w", source, err)
+	if err != nil && ctx.Err() == nil {
+		err = fmt.Errorf("%w\n(there is no file or folder %s, so it was taken as a Hub id)", err, id.Repo)
 	}
-	return folder, nil
+	return folder, err
 }
 
 func checkExists(source string) error {

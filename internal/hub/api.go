@@ -38,7 +38,7 @@ type entry struct {
 // getJSON decodes a reply into value, and returns the next page's address, if any.
 func (c *Client) getJSON(ctx context.Context, address string, attempts int, value any) (next *url.URL, err error) {
 	err = c.retry(ctx, attempts, func() error {
-		return c.request(ctx, http.MethodGet, address, 0, func(reply *http.Response) error {
+		return c.request(ctx, http.MethodGet, address, "", func(reply *http.Response) error {
 			text, err := io.ReadAll(io.LimitReader(reply.Body, maxReplyBytes))
 			if err != nil {
 				return err

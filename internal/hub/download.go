@@ -29,40 +29,57 @@ type download struct {
 	done, total int64
 }
 
-// run fetches the weights last, so that a snapshot which has them is whole.
-func (d *download) run(ctx context.Context, listing map[string]entry) error {
+// allButWeights comes first, so that a snapshot which has its weights is whole.
+// It returns the weights that are missing.
+func (d *download) allButWeights(ctx context.Context, listing map[string]entry) ([]entry, error) {
 	names := slices.Sorted(maps.Keys(listing))
 	weights, err := weightFiles(names)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	indexes := slices.DeleteFunc(slices.Clone(weights), func(name string) bool { return !strings.HasSuffix(name, indexSuffix) })
-	if err := d.files(ctx, listing, append(sideFiles(names), indexes...)); err != nil {
-		return err
+	if err := d.files(ctx, d.missing(listing, append(sideFiles(names), indexes...))); err != nil {
+		return nil, err
 	}
 	listed := func(name string) bool { return listing[name].Path != "" }
-	if weights, err = withShards(d.store.snapshot(d.commit), weights, listed); err != nil {
-		return err
-	}
-	return d.files(ctx, listing, weights)
+	weights, err = withShards(d.store.snapshot(d.commit), weights, listed)
+	return d.missing(listing, weights), err
 }
 
 func (d *download) pointer(name string) string {
 	return filepath.Join(d.store.snapshot(d.commit), name)
 }
 
-func (d *download) files(ctx context.Context, listing map[string]entry, names []string) error {
-	var missing []entry
+func (d *download) fileAddress(file entry) string {
+	return d.address(d.repo, "resolve", d.commit, file.Path)
+}
+
+func (d *download) missing(listing map[string]entry, names []string) (files []entry) {
 	for _, name := range names {
 		if file := listing[name]; !hasFile(d.pointer(name), file.Size) {
-			missing = append(missing, file)
-			d.total += file.Size
+			files = append(files, file)
 		}
 	}
+	return files
+}
+
+func totalSize(files []entry) (size int64) {
+	for _, file := range files {
+		size += file.Size
+	}
+	return size
+}
+
+func (d *download) files(ctx context.Context, files []entry) error {
+	d.total += totalSize(files)
+	return each(ctx, files, d.file)
+}
+
+func each(ctx context.Context, files []entry, do func(context.Context, entry) error) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(parallelFiles)
-	for _, file := range missing {
-		group.Go(func() error { return d.file(ctx, file) })
+	for _, file := range files {
+		group.Go(func() error { return do(ctx, file) })
 	}
 	return group.Wait()
 }
@@ -76,9 +93,9 @@ func (d *download) advance(bytes int64) {
 }
 
 func (d *download) file(ctx context.Context, file entry) error {
-	t := &transfer{download: d, name: file.Path, source: d.address(d.repo, "resolve", d.commit, file.Path)}
+	t := &transfer{download: d, name: file.Path, source: d.fileAddress(file)}
 	err := t.retry(ctx, maxAttempts, func() error {
-		return t.named(t.request(ctx, http.MethodHead, t.source, 0, func(reply *http.Response) error { return t.describe(reply, file) }))
+		return t.named(t.request(ctx, http.MethodHead, t.source, "", func(reply *http.Response) error { return t.describe(reply, file) }))
 	})
 	if err != nil {
 		return err

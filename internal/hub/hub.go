@@ -49,13 +49,17 @@ type Client struct {
 	// Warn, if set, is told of retries, waits and falling back on the cache.
 	// It may be called from several goroutines.
 	Warn func(message string)
+	// Previews, if set, is an empty folder for a caller that needs only headers.
+	// Fetch may then fill it with stand-ins for large weights, and return it.
+	Previews string
 
-	endpoint *url.URL
-	token    string
-	cache    string
-	offline  bool
-	patience time.Duration // with a silent server
-	pause    time.Duration // before the first retry; it doubles
+	endpoint     *url.URL
+	token        string
+	cache        string
+	offline      bool
+	previewAbove int64         // bytes of missing weights; fewer are simply downloaded
+	patience     time.Duration // with a silent server
+	pause        time.Duration // before the first retry; it doubles
 }
 
 // FromEnvironment reads the variables that huggingface_hub does.
@@ -70,11 +74,12 @@ func FromEnvironment(getenv func(string) string) (*Client, error) {
 	}
 	home := cmp.Or(path("HF_HOME"), under(cmp.Or(path("XDG_CACHE_HOME"), under(userHome, ".cache")), "huggingface"))
 	c := &Client{
-		cache:    cmp.Or(path("HF_HUB_CACHE"), path("HUGGINGFACE_HUB_CACHE"), under(home, "hub")),
-		token:    cmp.Or(strings.TrimSpace(getenv("HF_TOKEN")), strings.TrimSpace(getenv("HUGGING_FACE_HUB_TOKEN"))),
-		offline:  isTrue(cmp.Or(getenv("HF_HUB_OFFLINE"), getenv("TRANSFORMERS_OFFLINE"))),
-		patience: 10 * time.Second,
-		pause:    500 * time.Millisecond,
+		cache:        cmp.Or(path("HF_HUB_CACHE"), path("HUGGINGFACE_HUB_CACHE"), under(home, "hub")),
+		token:        cmp.Or(strings.TrimSpace(getenv("HF_TOKEN")), strings.TrimSpace(getenv("HUGGING_FACE_HUB_TOKEN"))),
+		offline:      isTrue(cmp.Or(getenv("HF_HUB_OFFLINE"), getenv("TRANSFORMERS_OFFLINE"))),
+		previewAbove: 1e9,
+		patience:     10 * time.Second,
+		pause:        500 * time.Millisecond,
 	}
 	if c.cache == "" {
 		return nil, errors.New("there is no home folder for the Hub's cache: set HF_HOME")
@@ -153,7 +158,17 @@ func (c *Client) fetch(ctx context.Context, id ID) (string, error) {
 		return "", err
 	}
 	job := &download{Client: c, repo: id.Repo, commit: commit, store: repo}
-	if err := job.run(ctx, listing); err != nil {
+	weights, err := job.allButWeights(ctx, listing)
+	if err != nil {
+		return "", err
+	}
+	if c.Previews != "" && totalSize(weights) > c.previewAbove {
+		if err := job.preview(ctx, weights); !errors.Is(err, errNoPreview) {
+			return c.Previews, err
+		}
+		c.warn("downloading all of %s, since its headers cannot be fetched alone", id.Repo)
+	}
+	if err := job.files(ctx, weights); err != nil {
 		return "", err
 	}
 	// The ref moves last, so that offline runs never meet half a snapshot.

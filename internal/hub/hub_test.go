@@ -53,6 +53,10 @@ func newFixture(t *testing.T, changes map[string][]byte) fixture {
 		files[name] = []byte("not needed: " + name)
 	}
 	maps.Copy(files, changes)
+	return serving(t, files)
+}
+
+func serving(t *testing.T, files map[string][]byte) fixture {
 	server := hubtest.New(t, files)
 	client := clientWith(t, map[string]string{"HF_HOME": t.TempDir(), "HF_ENDPOINT": server.URL + "/", "HF_TOKEN": token})
 	client.pause, client.patience = time.Millisecond, time.Hour

@@ -105,9 +105,10 @@ func (c *Client) checkRedirect(next *http.Request, earlier []*http.Request) erro
 	return nil
 }
 
-// request makes one attempt, from byte offset on, and hands a successful reply
-// to consume. It gives up whenever the server is silent for too long.
-func (c *Client) request(ctx context.Context, method, address string, offset int64, consume func(*http.Response) error) error {
+// request makes one attempt, for a range of bytes unless that is empty, and
+// hands a successful reply to consume. It gives up whenever the server is silent
+// for too long.
+func (c *Client) request(ctx context.Context, method, address, byteRange string, consume func(*http.Response) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	watchdog := time.AfterFunc(c.patience, func() { cancel(fmt.Errorf("the server sent nothing for %v", c.patience)) })
@@ -119,8 +120,8 @@ func (c *Client) request(ctx context.Context, method, address string, offset int
 	}
 	request.Header.Set("User-Agent", "lowbit")
 	request.Header.Set("Accept-Encoding", "identity")
-	if offset > 0 {
-		request.Header.Set("Range", fmt.Sprintf("bytes=%d-", offset))
+	if byteRange != "" {
+		request.Header.Set("Range", "bytes="+byteRange)
 	}
 	client := http.Client{Transport: hubTransport{c}, CheckRedirect: c.checkRedirect}
 	reply, err := client.Do(request)

@@ -65,8 +65,11 @@ func (t *transfer) attempt(ctx context.Context, file *os.File) error {
 	if t.have >= t.size {
 		return nil
 	}
-	before := t.furthest
-	err := t.request(ctx, http.MethodGet, t.source, t.have, func(reply *http.Response) error { return t.receive(reply, file) })
+	before, rest := t.furthest, ""
+	if t.have > 0 {
+		rest = fmt.Sprintf("%d-", t.have)
+	}
+	err := t.request(ctx, http.MethodGet, t.source, rest, func(reply *http.Response) error { return t.receive(reply, file) })
 	if errors.Is(err, errBadRange) {
 		if err := t.restart(file); err != nil {
 			return err
