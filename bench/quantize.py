@@ -22,6 +22,7 @@ import common
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch._inductor.codegen.cpp import DTYPE_TO_CPP
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize, per_tensor_amax_to_scale
 
@@ -29,6 +30,9 @@ FP8 = torch.float8_e4m3fn
 FP4 = torch.float4_e2m1fn_x2
 SHAPES = [(512, 1024), (2048, 4096), (16384, 8192)]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+# Inductor has no CPU type for E8M0 and would fail; torchao only reinterprets those bytes.
+DTYPE_TO_CPP.setdefault(torch.float8_e8m0fnu, "uint8_t")
 
 Pair = tuple[Tensor, Tensor]
 
@@ -52,7 +56,7 @@ def from_fp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 def mxfp8(x: Tensor) -> Pair:
     scales, codes = to_mx(x, FP8, 32)
-    return codes, scales
+    return codes, scales.view(torch.uint8)
 
 
 def from_mxfp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -61,7 +65,7 @@ def from_mxfp8(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 def mxfp4(x: Tensor) -> Pair:
     scales, codes = to_mx(x, FP4, 32)
-    return codes, scales
+    return codes, scales.view(torch.uint8)
 
 
 def nvfp4(x: Tensor) -> Pair:
@@ -136,6 +140,10 @@ def compare(lowbit: Lowbit, work: Work, x: Tensor, case: str) -> list[common.Rat
     ours = lowbit.set_up(work, x)
     quantize = torch.compile(work.quantize, dynamic=False, fullgraph=True)
     codes, scales = quantize(x)
+    if codes.dtype == FP8:
+        # Compiled torchao leaves saturation to torch, which before 2.13 gives NaN instead.
+        bits = codes.view(torch.uint8)
+        codes = torch.where(bits & 0x7F == 0x7F, bits - 1, bits).view(FP8)
     require_equal(f"{case} codes", ours["codes"], codes)
     require_equal(f"{case} scales", ours["scales"], scales)
 

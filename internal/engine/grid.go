@@ -6,10 +6,11 @@ import (
 )
 
 const (
-	// stripBytes of input, and as many being prefetched, fit any L1 or spill little.
-	stripBytes = 16 << 10
+	// stripBytes of input stay in L2 between measuring and encoding. A patch costs
+	// about 300 ns on Zen 2 whatever its size: half this size was 5% slower, twice no faster.
+	stripBytes = 32 << 10
 	// maxColumns is the widest patch whose blocks span rows.
-	maxColumns = 2048
+	maxColumns = maxLanes
 )
 
 // grid cuts a matrix into patches, and those into tasks.

@@ -10,7 +10,7 @@ import (
 
 const (
 	// maxLanes is the most blocks in a patch.
-	maxLanes = 2048
+	maxLanes = 4096
 	// taskElements is about 20 µs of work, which is worth handing to another core.
 	taskElements = 1 << 17
 	// streamBytes is the output size from which little of it would still be cached when read.
@@ -49,11 +49,15 @@ type worker struct {
 	summer                kernel.Summer
 	run                   kernel.Run
 
-	peaks, lows, bounds, stored, factors, zeros, spare [maxLanes]float32
+	peaks, lows, bounds, stored, factors, zeros, spare lanes
 	columns                                            [4 * maxColumns]byte
 	scaleCodes                                         [maxLanes]byte
 	search                                             *searcher
 }
+
+// lanes has some cache lines to spare, so that loads from one array do not wait on
+// stores to another at the same offset in a page.
+type lanes [maxLanes + 4*kernel.LanePadding]float32
 
 type findings struct {
 	high, low float32 // peaks over the whole tensor

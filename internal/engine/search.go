@@ -63,7 +63,7 @@ func ScaleRange(t dtype.Type) (low, high float32) {
 type searcher struct {
 	encoder                                           kernel.Encoder
 	decoder                                           kernel.Decoder
-	usual, stored, factors, scales, errors, threshold [maxLanes]float32
+	usual, stored, factors, scales, errors, threshold lanes
 	original, decoded                                 [searchPiece]float32
 	codes                                             [searchPiece]byte
 }

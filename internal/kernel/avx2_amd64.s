@@ -6,7 +6,7 @@
 #include "textflag.h"
 
 // func blockPeaksAndF32AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·blockPeaksAndF32AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -17,43 +17,47 @@ TEXT ·blockPeaksAndF32AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VANDPS (R8), Y0, Y2
-	VANDPS (R8)(BX*1), Y0, Y3
-	VANDPS (R8)(BX*2), Y0, Y4
-	VANDPS (R8)(SI*1), Y0, Y5
-	VANDPS (R9), Y0, Y6
-	VANDPS (R9)(BX*1), Y0, Y7
-	VANDPS (R9)(BX*2), Y0, Y8
-	VANDPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8), Y0, Y2
+	VANDPS     (R8)(BX*1), Y0, Y3
+	VANDPS     (R8)(BX*2), Y0, Y4
+	VANDPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9), Y0, Y6
+	VANDPS     (R9)(BX*1), Y0, Y7
+	VANDPS     (R9)(BX*2), Y0, Y8
+	VANDPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VANDPS  (R8), Y0, Y10
-	VPMAXSD Y10, Y2, Y2
-	VANDPS  (R8)(BX*1), Y0, Y10
-	VPMAXSD Y10, Y3, Y3
-	VANDPS  (R8)(BX*2), Y0, Y10
-	VPMAXSD Y10, Y4, Y4
-	VANDPS  (R8)(SI*1), Y0, Y10
-	VPMAXSD Y10, Y5, Y5
-	VANDPS  (R9), Y0, Y10
-	VPMAXSD Y10, Y6, Y6
-	VANDPS  (R9)(BX*1), Y0, Y10
-	VPMAXSD Y10, Y7, Y7
-	VANDPS  (R9)(BX*2), Y0, Y10
-	VPMAXSD Y10, Y8, Y8
-	VANDPS  (R9)(SI*1), Y0, Y10
-	VPMAXSD Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VANDPS     (R8), Y0, Y10
+	VPMAXSD    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8)(BX*1), Y0, Y10
+	VPMAXSD    Y10, Y3, Y3
+	VANDPS     (R8)(BX*2), Y0, Y10
+	VPMAXSD    Y10, Y4, Y4
+	VANDPS     (R8)(SI*1), Y0, Y10
+	VPMAXSD    Y10, Y5, Y5
+	VANDPS     (R9), Y0, Y10
+	VPMAXSD    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9)(BX*1), Y0, Y10
+	VPMAXSD    Y10, Y7, Y7
+	VANDPS     (R9)(BX*2), Y0, Y10
+	VPMAXSD    Y10, Y8, Y8
+	VANDPS     (R9)(SI*1), Y0, Y10
+	VPMAXSD    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS  Y3, Y2, Y10
@@ -98,6 +102,7 @@ TEXT ·peakAnd32AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(AX)
 	PREFETCHT0 2112(AX)
+	PREFETCHT0 16384(AX)
 	VANDPS     (AX), Y0, Y3
 	VPMAXSD    Y3, Y1, Y1
 	VANDPS     32(AX), Y0, Y3
@@ -115,10 +120,11 @@ test4:
 	JMP  test1
 
 loop1:
-	VANDPS  (AX), Y0, Y3
-	VPMAXSD Y3, Y1, Y1
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, CX
+	PREFETCHT0 16384(AX)
+	VANDPS     (AX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, CX
 
 test1:
 	CMPQ         CX, $0x00000020
@@ -150,6 +156,7 @@ TEXT ·columnPeaksAnd32AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(CX)
 	PREFETCHT0 2112(CX)
+	PREFETCHT0 16384(CX)
 	VANDPS     (CX), Y0, Y1
 	VPMAXSD    (AX), Y1, Y1
 	VMOVUPS    Y1, (AX)
@@ -172,12 +179,13 @@ test4:
 	JMP  test1
 
 loop1:
-	VANDPS  (CX), Y0, Y1
-	VPMAXSD (AX), Y1, Y1
-	VMOVUPS Y1, (AX)
-	ADDQ    $0x00000020, CX
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, DX
+	PREFETCHT0 16384(CX)
+	VANDPS     (CX), Y0, Y1
+	VPMAXSD    (AX), Y1, Y1
+	VMOVUPS    Y1, (AX)
+	ADDQ       $0x00000020, CX
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, DX
 
 test1:
 	CMPQ    DX, $0x00000020
@@ -191,7 +199,7 @@ test1:
 	RET
 
 // func blockPeaksXorF32AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·blockPeaksXorF32AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -202,43 +210,47 @@ TEXT ·blockPeaksXorF32AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VXORPS (R8), Y0, Y2
-	VXORPS (R8)(BX*1), Y0, Y3
-	VXORPS (R8)(BX*2), Y0, Y4
-	VXORPS (R8)(SI*1), Y0, Y5
-	VXORPS (R9), Y0, Y6
-	VXORPS (R9)(BX*1), Y0, Y7
-	VXORPS (R9)(BX*2), Y0, Y8
-	VXORPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8), Y0, Y2
+	VXORPS     (R8)(BX*1), Y0, Y3
+	VXORPS     (R8)(BX*2), Y0, Y4
+	VXORPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9), Y0, Y6
+	VXORPS     (R9)(BX*1), Y0, Y7
+	VXORPS     (R9)(BX*2), Y0, Y8
+	VXORPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VXORPS  (R8), Y0, Y10
-	VPMAXSD Y10, Y2, Y2
-	VXORPS  (R8)(BX*1), Y0, Y10
-	VPMAXSD Y10, Y3, Y3
-	VXORPS  (R8)(BX*2), Y0, Y10
-	VPMAXSD Y10, Y4, Y4
-	VXORPS  (R8)(SI*1), Y0, Y10
-	VPMAXSD Y10, Y5, Y5
-	VXORPS  (R9), Y0, Y10
-	VPMAXSD Y10, Y6, Y6
-	VXORPS  (R9)(BX*1), Y0, Y10
-	VPMAXSD Y10, Y7, Y7
-	VXORPS  (R9)(BX*2), Y0, Y10
-	VPMAXSD Y10, Y8, Y8
-	VXORPS  (R9)(SI*1), Y0, Y10
-	VPMAXSD Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VXORPS     (R8), Y0, Y10
+	VPMAXSD    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8)(BX*1), Y0, Y10
+	VPMAXSD    Y10, Y3, Y3
+	VXORPS     (R8)(BX*2), Y0, Y10
+	VPMAXSD    Y10, Y4, Y4
+	VXORPS     (R8)(SI*1), Y0, Y10
+	VPMAXSD    Y10, Y5, Y5
+	VXORPS     (R9), Y0, Y10
+	VPMAXSD    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9)(BX*1), Y0, Y10
+	VPMAXSD    Y10, Y7, Y7
+	VXORPS     (R9)(BX*2), Y0, Y10
+	VPMAXSD    Y10, Y8, Y8
+	VXORPS     (R9)(SI*1), Y0, Y10
+	VPMAXSD    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS  Y3, Y2, Y10
@@ -283,6 +295,7 @@ TEXT ·peakXor32AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(AX)
 	PREFETCHT0 2112(AX)
+	PREFETCHT0 16384(AX)
 	VXORPS     (AX), Y0, Y3
 	VPMAXSD    Y3, Y1, Y1
 	VXORPS     32(AX), Y0, Y3
@@ -300,10 +313,11 @@ test4:
 	JMP  test1
 
 loop1:
-	VXORPS  (AX), Y0, Y3
-	VPMAXSD Y3, Y1, Y1
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, CX
+	PREFETCHT0 16384(AX)
+	VXORPS     (AX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, CX
 
 test1:
 	CMPQ         CX, $0x00000020
@@ -335,6 +349,7 @@ TEXT ·columnPeaksXor32AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(CX)
 	PREFETCHT0 2112(CX)
+	PREFETCHT0 16384(CX)
 	VXORPS     (CX), Y0, Y1
 	VPMAXSD    (AX), Y1, Y1
 	VMOVUPS    Y1, (AX)
@@ -357,12 +372,13 @@ test4:
 	JMP  test1
 
 loop1:
-	VXORPS  (CX), Y0, Y1
-	VPMAXSD (AX), Y1, Y1
-	VMOVUPS Y1, (AX)
-	ADDQ    $0x00000020, CX
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, DX
+	PREFETCHT0 16384(CX)
+	VXORPS     (CX), Y0, Y1
+	VPMAXSD    (AX), Y1, Y1
+	VMOVUPS    Y1, (AX)
+	ADDQ       $0x00000020, CX
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, DX
 
 test1:
 	CMPQ    DX, $0x00000020
@@ -376,7 +392,7 @@ test1:
 	RET
 
 // func blockPeaksAndF16AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·blockPeaksAndF16AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -387,43 +403,47 @@ TEXT ·blockPeaksAndF16AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VANDPS (R8), Y0, Y2
-	VANDPS (R8)(BX*1), Y0, Y3
-	VANDPS (R8)(BX*2), Y0, Y4
-	VANDPS (R8)(SI*1), Y0, Y5
-	VANDPS (R9), Y0, Y6
-	VANDPS (R9)(BX*1), Y0, Y7
-	VANDPS (R9)(BX*2), Y0, Y8
-	VANDPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8), Y0, Y2
+	VANDPS     (R8)(BX*1), Y0, Y3
+	VANDPS     (R8)(BX*2), Y0, Y4
+	VANDPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9), Y0, Y6
+	VANDPS     (R9)(BX*1), Y0, Y7
+	VANDPS     (R9)(BX*2), Y0, Y8
+	VANDPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VANDPS  (R8), Y0, Y10
-	VPMAXSW Y10, Y2, Y2
-	VANDPS  (R8)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y3, Y3
-	VANDPS  (R8)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y4, Y4
-	VANDPS  (R8)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y5, Y5
-	VANDPS  (R9), Y0, Y10
-	VPMAXSW Y10, Y6, Y6
-	VANDPS  (R9)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y7, Y7
-	VANDPS  (R9)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y8, Y8
-	VANDPS  (R9)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VANDPS     (R8), Y0, Y10
+	VPMAXSW    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y3, Y3
+	VANDPS     (R8)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y4, Y4
+	VANDPS     (R8)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y5, Y5
+	VANDPS     (R9), Y0, Y10
+	VPMAXSW    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y7, Y7
+	VANDPS     (R9)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y8, Y8
+	VANDPS     (R9)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS    Y3, Y2, Y10
@@ -475,6 +495,7 @@ TEXT ·peakAnd16AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(AX)
 	PREFETCHT0 2112(AX)
+	PREFETCHT0 16384(AX)
 	VANDPS     (AX), Y0, Y3
 	VPMAXSW    Y3, Y1, Y1
 	VANDPS     32(AX), Y0, Y3
@@ -492,10 +513,11 @@ test4:
 	JMP  test1
 
 loop1:
-	VANDPS  (AX), Y0, Y3
-	VPMAXSW Y3, Y1, Y1
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, CX
+	PREFETCHT0 16384(AX)
+	VANDPS     (AX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, CX
 
 test1:
 	CMPQ         CX, $0x00000020
@@ -531,6 +553,7 @@ TEXT ·columnPeaksAnd16AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(CX)
 	PREFETCHT0 2112(CX)
+	PREFETCHT0 16384(CX)
 	VANDPS     (CX), Y0, Y1
 	VPMAXSW    (AX), Y1, Y1
 	VMOVUPS    Y1, (AX)
@@ -553,12 +576,13 @@ test4:
 	JMP  test1
 
 loop1:
-	VANDPS  (CX), Y0, Y1
-	VPMAXSW (AX), Y1, Y1
-	VMOVUPS Y1, (AX)
-	ADDQ    $0x00000020, CX
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, DX
+	PREFETCHT0 16384(CX)
+	VANDPS     (CX), Y0, Y1
+	VPMAXSW    (AX), Y1, Y1
+	VMOVUPS    Y1, (AX)
+	ADDQ       $0x00000020, CX
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, DX
 
 test1:
 	CMPQ    DX, $0x00000020
@@ -572,7 +596,7 @@ test1:
 	RET
 
 // func blockPeaksXorF16AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·blockPeaksXorF16AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -583,43 +607,47 @@ TEXT ·blockPeaksXorF16AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VXORPS (R8), Y0, Y2
-	VXORPS (R8)(BX*1), Y0, Y3
-	VXORPS (R8)(BX*2), Y0, Y4
-	VXORPS (R8)(SI*1), Y0, Y5
-	VXORPS (R9), Y0, Y6
-	VXORPS (R9)(BX*1), Y0, Y7
-	VXORPS (R9)(BX*2), Y0, Y8
-	VXORPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8), Y0, Y2
+	VXORPS     (R8)(BX*1), Y0, Y3
+	VXORPS     (R8)(BX*2), Y0, Y4
+	VXORPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9), Y0, Y6
+	VXORPS     (R9)(BX*1), Y0, Y7
+	VXORPS     (R9)(BX*2), Y0, Y8
+	VXORPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VXORPS  (R8), Y0, Y10
-	VPMAXSW Y10, Y2, Y2
-	VXORPS  (R8)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y3, Y3
-	VXORPS  (R8)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y4, Y4
-	VXORPS  (R8)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y5, Y5
-	VXORPS  (R9), Y0, Y10
-	VPMAXSW Y10, Y6, Y6
-	VXORPS  (R9)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y7, Y7
-	VXORPS  (R9)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y8, Y8
-	VXORPS  (R9)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VXORPS     (R8), Y0, Y10
+	VPMAXSW    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y3, Y3
+	VXORPS     (R8)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y4, Y4
+	VXORPS     (R8)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y5, Y5
+	VXORPS     (R9), Y0, Y10
+	VPMAXSW    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y7, Y7
+	VXORPS     (R9)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y8, Y8
+	VXORPS     (R9)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS    Y3, Y2, Y10
@@ -671,6 +699,7 @@ TEXT ·peakXor16AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(AX)
 	PREFETCHT0 2112(AX)
+	PREFETCHT0 16384(AX)
 	VXORPS     (AX), Y0, Y3
 	VPMAXSW    Y3, Y1, Y1
 	VXORPS     32(AX), Y0, Y3
@@ -688,10 +717,11 @@ test4:
 	JMP  test1
 
 loop1:
-	VXORPS  (AX), Y0, Y3
-	VPMAXSW Y3, Y1, Y1
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, CX
+	PREFETCHT0 16384(AX)
+	VXORPS     (AX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, CX
 
 test1:
 	CMPQ         CX, $0x00000020
@@ -727,6 +757,7 @@ TEXT ·columnPeaksXor16AVX2(SB), NOSPLIT, $0-28
 loop4:
 	PREFETCHT0 2048(CX)
 	PREFETCHT0 2112(CX)
+	PREFETCHT0 16384(CX)
 	VXORPS     (CX), Y0, Y1
 	VPMAXSW    (AX), Y1, Y1
 	VMOVUPS    Y1, (AX)
@@ -749,12 +780,13 @@ test4:
 	JMP  test1
 
 loop1:
-	VXORPS  (CX), Y0, Y1
-	VPMAXSW (AX), Y1, Y1
-	VMOVUPS Y1, (AX)
-	ADDQ    $0x00000020, CX
-	ADDQ    $0x00000020, AX
-	SUBQ    $0x00000020, DX
+	PREFETCHT0 16384(CX)
+	VXORPS     (CX), Y0, Y1
+	VPMAXSW    (AX), Y1, Y1
+	VMOVUPS    Y1, (AX)
+	ADDQ       $0x00000020, CX
+	ADDQ       $0x00000020, AX
+	SUBQ       $0x00000020, DX
 
 test1:
 	CMPQ    DX, $0x00000020
@@ -768,7 +800,7 @@ test1:
 	RET
 
 // func blockPeaksAndBF16AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·blockPeaksAndBF16AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -779,43 +811,47 @@ TEXT ·blockPeaksAndBF16AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VANDPS (R8), Y0, Y2
-	VANDPS (R8)(BX*1), Y0, Y3
-	VANDPS (R8)(BX*2), Y0, Y4
-	VANDPS (R8)(SI*1), Y0, Y5
-	VANDPS (R9), Y0, Y6
-	VANDPS (R9)(BX*1), Y0, Y7
-	VANDPS (R9)(BX*2), Y0, Y8
-	VANDPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8), Y0, Y2
+	VANDPS     (R8)(BX*1), Y0, Y3
+	VANDPS     (R8)(BX*2), Y0, Y4
+	VANDPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9), Y0, Y6
+	VANDPS     (R9)(BX*1), Y0, Y7
+	VANDPS     (R9)(BX*2), Y0, Y8
+	VANDPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VANDPS  (R8), Y0, Y10
-	VPMAXSW Y10, Y2, Y2
-	VANDPS  (R8)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y3, Y3
-	VANDPS  (R8)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y4, Y4
-	VANDPS  (R8)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y5, Y5
-	VANDPS  (R9), Y0, Y10
-	VPMAXSW Y10, Y6, Y6
-	VANDPS  (R9)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y7, Y7
-	VANDPS  (R9)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y8, Y8
-	VANDPS  (R9)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VANDPS     (R8), Y0, Y10
+	VPMAXSW    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VANDPS     (R8)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y3, Y3
+	VANDPS     (R8)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y4, Y4
+	VANDPS     (R8)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y5, Y5
+	VANDPS     (R9), Y0, Y10
+	VPMAXSW    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VANDPS     (R9)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y7, Y7
+	VANDPS     (R9)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y8, Y8
+	VANDPS     (R9)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS  Y3, Y2, Y10
@@ -851,7 +887,7 @@ tree:
 	RET
 
 // func blockPeaksXorBF16AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·blockPeaksXorBF16AVX2(SB), NOSPLIT, $0-36
 	MOVQ         dst+0(FP), AX
 	MOVQ         src+8(FP), CX
@@ -862,43 +898,47 @@ TEXT ·blockPeaksXorBF16AVX2(SB), NOSPLIT, $0-36
 	LEAQ         (BX)(BX*2), SI
 
 batch:
-	MOVQ   CX, R8
-	LEAQ   (CX)(BX*4), CX
-	MOVQ   CX, R9
-	LEAQ   (CX)(BX*4), CX
-	VXORPS (R8), Y0, Y2
-	VXORPS (R8)(BX*1), Y0, Y3
-	VXORPS (R8)(BX*2), Y0, Y4
-	VXORPS (R8)(SI*1), Y0, Y5
-	VXORPS (R9), Y0, Y6
-	VXORPS (R9)(BX*1), Y0, Y7
-	VXORPS (R9)(BX*2), Y0, Y8
-	VXORPS (R9)(SI*1), Y0, Y9
-	MOVQ   BX, DI
-	SUBQ   $0x00000020, DI
-	JZ     tree
+	MOVQ       CX, R8
+	LEAQ       (CX)(BX*4), CX
+	MOVQ       CX, R9
+	LEAQ       (CX)(BX*4), CX
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8), Y0, Y2
+	VXORPS     (R8)(BX*1), Y0, Y3
+	VXORPS     (R8)(BX*2), Y0, Y4
+	VXORPS     (R8)(SI*1), Y0, Y5
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9), Y0, Y6
+	VXORPS     (R9)(BX*1), Y0, Y7
+	VXORPS     (R9)(BX*2), Y0, Y8
+	VXORPS     (R9)(SI*1), Y0, Y9
+	MOVQ       BX, DI
+	SUBQ       $0x00000020, DI
+	JZ         tree
 
 more:
-	ADDQ    $0x00000020, R8
-	ADDQ    $0x00000020, R9
-	VXORPS  (R8), Y0, Y10
-	VPMAXSW Y10, Y2, Y2
-	VXORPS  (R8)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y3, Y3
-	VXORPS  (R8)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y4, Y4
-	VXORPS  (R8)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y5, Y5
-	VXORPS  (R9), Y0, Y10
-	VPMAXSW Y10, Y6, Y6
-	VXORPS  (R9)(BX*1), Y0, Y10
-	VPMAXSW Y10, Y7, Y7
-	VXORPS  (R9)(BX*2), Y0, Y10
-	VPMAXSW Y10, Y8, Y8
-	VXORPS  (R9)(SI*1), Y0, Y10
-	VPMAXSW Y10, Y9, Y9
-	SUBQ    $0x00000020, DI
-	JG      more
+	ADDQ       $0x00000020, R8
+	ADDQ       $0x00000020, R9
+	VXORPS     (R8), Y0, Y10
+	VPMAXSW    Y10, Y2, Y2
+	PREFETCHT0 16384(R8)
+	VXORPS     (R8)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y3, Y3
+	VXORPS     (R8)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y4, Y4
+	VXORPS     (R8)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y5, Y5
+	VXORPS     (R9), Y0, Y10
+	VPMAXSW    Y10, Y6, Y6
+	PREFETCHT0 16384(R9)
+	VXORPS     (R9)(BX*1), Y0, Y10
+	VPMAXSW    Y10, Y7, Y7
+	VXORPS     (R9)(BX*2), Y0, Y10
+	VPMAXSW    Y10, Y8, Y8
+	VXORPS     (R9)(SI*1), Y0, Y10
+	VPMAXSW    Y10, Y9, Y9
+	SUBQ       $0x00000020, DI
+	JG         more
 
 tree:
 	VUNPCKLPS  Y3, Y2, Y10
@@ -1552,124 +1592,140 @@ TEXT ·encodeF32ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
 	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y6
-	VMOVUPS      32(CX), Y7
-	VMOVUPS      64(CX), Y8
-	VMOVUPS      96(CX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VMOVUPS      (CX), Y9
+	VMOVUPS      32(CX), Y10
+	VMOVUPS      64(CX), Y11
+	VMOVUPS      96(CX), Y12
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y10
-	VMULPS       Y10, Y6, Y6
-	VMULPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VMULPS       Y10, Y8, Y8
-	VMULPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	ADDQ $0x00000080, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y10, Y6, Y6
-	VPERMD  Y6, Y0, Y6
+	VORPS   Y13, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y10
-	VDIVPS       Y10, Y6, Y6
-	VDIVPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VDIVPS       Y10, Y8, Y8
-	VDIVPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VDIVPS       Y13, Y9, Y9
+	VDIVPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VDIVPS       Y13, Y11, Y11
+	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y10, Y10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 DATA x80808080_8<>+0(SB)/4, $0x80808080
@@ -1693,123 +1749,139 @@ TEXT ·encodeF32ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y6
-	VMOVUPS    32(CX), Y7
-	VMOVUPS    64(CX), Y8
-	VMOVUPS    96(CX), Y9
+	VMOVUPS    (CX), Y9
+	VMOVUPS    32(CX), Y10
+	VMOVUPS    64(CX), Y11
+	VMOVUPS    96(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y10
-	VMULPS     Y10, Y6, Y6
-	VMOVUPS    32(BX)(R9*4), Y10
-	VMULPS     Y10, Y7, Y7
-	VMOVUPS    64(BX)(R9*4), Y10
-	VMULPS     Y10, Y8, Y8
-	VMOVUPS    96(BX)(R9*4), Y10
-	VMULPS     Y10, Y9, Y9
+	VMOVUPS    (BX)(R9*4), Y13
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    32(BX)(R9*4), Y13
+	VMULPS     Y13, Y10, Y10
+	VMOVUPS    64(BX)(R9*4), Y13
+	VMULPS     Y13, Y11, Y11
+	VMOVUPS    96(BX)(R9*4), Y13
+	VMULPS     Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y10, Y6, Y6
-	VPERMD  Y6, Y0, Y6
+	VORPS   Y13, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y10
-	VDIVPS  Y10, Y6, Y6
-	VMOVUPS 32(BX)(R9*4), Y10
-	VDIVPS  Y10, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y10
-	VDIVPS  Y10, Y8, Y8
-	VMOVUPS 96(BX)(R9*4), Y10
-	VDIVPS  Y10, Y9, Y9
+	VMOVUPS (BX)(R9*4), Y13
+	VDIVPS  Y13, Y9, Y9
+	VMOVUPS 32(BX)(R9*4), Y13
+	VDIVPS  Y13, Y10, Y10
+	VMOVUPS 64(BX)(R9*4), Y13
+	VDIVPS  Y13, Y11, Y11
+	VMOVUPS 96(BX)(R9*4), Y13
+	VDIVPS  Y13, Y12, Y12
 	JMP     after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y10, Y10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 // func encodeF32ToFloat4BlockAVX2(args *byte)
@@ -1823,117 +1895,133 @@ TEXT ·encodeF32ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
 	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y6
-	VMOVUPS      32(CX), Y7
-	VMOVUPS      64(CX), Y8
-	VMOVUPS      96(CX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VMOVUPS      (CX), Y9
+	VMOVUPS      32(CX), Y10
+	VMOVUPS      64(CX), Y11
+	VMOVUPS      96(CX), Y12
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y10
-	VMULPS       Y10, Y6, Y6
-	VMULPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VMULPS       Y10, Y8, Y8
-	VMULPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
-	VORPS        Y10, Y6, Y6
-	VPERMD       Y6, Y0, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	ADDQ $0x00000080, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
+	VORPS        Y13, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y10
-	VDIVPS       Y10, Y6, Y6
-	VDIVPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VDIVPS       Y10, Y8, Y8
-	VDIVPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VDIVPS       Y13, Y9, Y9
+	VDIVPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VDIVPS       Y13, Y11, Y11
+	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 DATA x10011001_8<>+0(SB)/4, $0x10011001
@@ -1957,116 +2045,132 @@ TEXT ·encodeF32ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y6
-	VMOVUPS    32(CX), Y7
-	VMOVUPS    64(CX), Y8
-	VMOVUPS    96(CX), Y9
+	VMOVUPS    (CX), Y9
+	VMOVUPS    32(CX), Y10
+	VMOVUPS    64(CX), Y11
+	VMOVUPS    96(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y10
-	VMULPS     Y10, Y6, Y6
-	VMOVUPS    32(BX)(R9*4), Y10
-	VMULPS     Y10, Y7, Y7
-	VMOVUPS    64(BX)(R9*4), Y10
-	VMULPS     Y10, Y8, Y8
-	VMOVUPS    96(BX)(R9*4), Y10
-	VMULPS     Y10, Y9, Y9
+	VMOVUPS    (BX)(R9*4), Y13
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    32(BX)(R9*4), Y13
+	VMULPS     Y13, Y10, Y10
+	VMOVUPS    64(BX)(R9*4), Y13
+	VMULPS     Y13, Y11, Y11
+	VMOVUPS    96(BX)(R9*4), Y13
+	VMULPS     Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
-	VORPS        Y10, Y6, Y6
-	VPERMD       Y6, Y0, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
+	VORPS        Y13, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y10
-	VDIVPS  Y10, Y6, Y6
-	VMOVUPS 32(BX)(R9*4), Y10
-	VDIVPS  Y10, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y10
-	VDIVPS  Y10, Y8, Y8
-	VMOVUPS 96(BX)(R9*4), Y10
-	VDIVPS  Y10, Y9, Y9
+	VMOVUPS (BX)(R9*4), Y13
+	VDIVPS  Y13, Y9, Y9
+	VMOVUPS 32(BX)(R9*4), Y13
+	VDIVPS  Y13, Y10, Y10
+	VMOVUPS 64(BX)(R9*4), Y13
+	VDIVPS  Y13, Y11, Y11
+	VMOVUPS 96(BX)(R9*4), Y13
+	VDIVPS  Y13, Y12, Y12
 	JMP     after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt8BlockAVX2(args *byte)
@@ -2080,94 +2184,110 @@ TEXT ·encodeF32ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
 	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y4
-	VMOVUPS      32(CX), Y5
-	VMOVUPS      64(CX), Y6
-	VMOVUPS      96(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VMOVUPS      (CX), Y7
+	VMOVUPS      32(CX), Y8
+	VMOVUPS      64(CX), Y9
+	VMOVUPS      96(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y3, Y3
 	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
-	VPACKSSDW Y5, Y4, Y4
-	VPACKSSDW Y7, Y6, Y5
-	VPACKSSWB Y5, Y4, Y4
-	VPMAXSB   Y1, Y4, Y4
-	VPMINSB   Y2, Y4, Y4
-	VPADDB    Y3, Y4, Y4
-	VPERMD    Y4, Y0, Y4
+	VPACKSSDW Y4, Y3, Y3
+	VPACKSSDW Y6, Y5, Y4
+	VPACKSSWB Y4, Y3, Y3
+	VPMAXSB   Y0, Y3, Y3
+	VPMINSB   Y1, Y3, Y3
+	VPADDB    Y2, Y3, Y3
+	VMOVUPS   packOrder<>+0(SB), Y4
+	VPERMD    Y3, Y4, Y3
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (DX)
+	VMOVUPS   Y3, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Y3, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt8ElementAVX2(args *byte)
@@ -2181,95 +2301,111 @@ TEXT ·encodeF32ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y4
-	VMOVUPS    32(CX), Y5
-	VMOVUPS    64(CX), Y6
-	VMOVUPS    96(CX), Y7
+	VMOVUPS    (CX), Y7
+	VMOVUPS    32(CX), Y8
+	VMOVUPS    64(CX), Y9
+	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y3, Y3
 	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
-	VPACKSSDW Y5, Y4, Y4
-	VPACKSSDW Y7, Y6, Y5
-	VPACKSSWB Y5, Y4, Y4
-	VPMAXSB   Y1, Y4, Y4
-	VPMINSB   Y2, Y4, Y4
-	VPADDB    Y3, Y4, Y4
-	VPERMD    Y4, Y0, Y4
+	VPACKSSDW Y4, Y3, Y3
+	VPACKSSDW Y6, Y5, Y4
+	VPACKSSWB Y4, Y3, Y3
+	VPMAXSB   Y0, Y3, Y3
+	VPMINSB   Y1, Y3, Y3
+	VPADDB    Y2, Y3, Y3
+	VMOVUPS   packOrder<>+0(SB), Y4
+	VPERMD    Y3, Y4, Y3
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (DX)
+	VMOVUPS   Y3, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL   $0x00000004, R8
 	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y8
-	VADDPS  Y8, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y8
-	VADDPS  Y8, Y5, Y5
-	VMOVUPS 64(R10)(R9*4), Y8
-	VADDPS  Y8, Y6, Y6
-	VMOVUPS 96(R10)(R9*4), Y8
-	VADDPS  Y8, Y7, Y7
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VADDPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VADDPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VADDPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VADDPS  Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Y3, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt4BlockAVX2(args *byte)
@@ -2283,97 +2419,113 @@ TEXT ·encodeF32ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
 	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y4
-	VMOVUPS      32(CX), Y5
-	VMOVUPS      64(CX), Y6
-	VMOVUPS      96(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VMOVUPS      (CX), Y7
+	VMOVUPS      32(CX), Y8
+	VMOVUPS      64(CX), Y9
+	VMOVUPS      96(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSWB    X5, X4, X4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSWB    X4, X3, X3
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X4, (DX)
+	VMOVUPS      X3, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X4, (DX)
+	VMOVNTPS X3, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt4ElementAVX2(args *byte)
@@ -2387,98 +2539,114 @@ TEXT ·encodeF32ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y4
-	VMOVUPS    32(CX), Y5
-	VMOVUPS    64(CX), Y6
-	VMOVUPS    96(CX), Y7
+	VMOVUPS    (CX), Y7
+	VMOVUPS    32(CX), Y8
+	VMOVUPS    64(CX), Y9
+	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSWB    X5, X4, X4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSWB    X4, X3, X3
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X4, (DX)
+	VMOVUPS      X3, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL   $0x00000004, R8
 	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y8
-	VADDPS  Y8, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y8
-	VADDPS  Y8, Y5, Y5
-	VMOVUPS 64(R10)(R9*4), Y8
-	VADDPS  Y8, Y6, Y6
-	VMOVUPS 96(R10)(R9*4), Y8
-	VADDPS  Y8, Y7, Y7
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VADDPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VADDPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VADDPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VADDPS  Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X4, (DX)
+	VMOVNTPS X3, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt2BlockAVX2(args *byte)
@@ -2492,100 +2660,116 @@ TEXT ·encodeF32ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
 	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y4
-	VMOVUPS      32(CX), Y5
-	VMOVUPS      64(CX), Y6
-	VMOVUPS      96(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VMOVUPS      (CX), Y7
+	VMOVUPS      32(CX), Y8
+	VMOVUPS      64(CX), Y9
+	VMOVUPS      96(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
-	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSDW    X5, X4, X4
-	VPACKUSWB    X4, X4, X4
-	VMOVQ        X4, R10
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x04010401_8<>+0(SB), Y3, Y3
+	VPMADDWD     x00100001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VPACKUSWB    X3, X3, X3
+	VMOVQ        X3, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 DATA x04010401_8<>+0(SB)/4, $0x04010401
@@ -2619,101 +2803,117 @@ TEXT ·encodeF32ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y4
-	VMOVUPS    32(CX), Y5
-	VMOVUPS    64(CX), Y6
-	VMOVUPS    96(CX), Y7
+	VMOVUPS    (CX), Y7
+	VMOVUPS    32(CX), Y8
+	VMOVUPS    64(CX), Y9
+	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
-	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSDW    X5, X4, X4
-	VPACKUSWB    X4, X4, X4
-	VMOVQ        X4, R10
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x04010401_8<>+0(SB), Y3, Y3
+	VPMADDWD     x00100001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VPACKUSWB    X3, X3, X3
+	VMOVQ        X3, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000080, CX
 	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL   $0x00000004, R8
 	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y8
-	VADDPS  Y8, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y8
-	VADDPS  Y8, Y5, Y5
-	VMOVUPS 64(R10)(R9*4), Y8
-	VADDPS  Y8, Y6, Y6
-	VMOVUPS 96(R10)(R9*4), Y8
-	VADDPS  Y8, Y7, Y7
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VADDPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VADDPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VADDPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VADDPS  Y11, Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 // func encodeF16ToFloat8BlockAVX2(args *byte)
@@ -2727,135 +2927,151 @@ TEXT ·encodeF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Y6
-	VCVTPH2PS    16(CX), Y7
-	VCVTPH2PS    32(CX), Y8
-	VCVTPH2PS    48(CX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VCVTPH2PS    (CX), Y9
+	VCVTPH2PS    16(CX), Y10
+	VCVTPH2PS    32(CX), Y11
+	VCVTPH2PS    48(CX), Y12
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y10
-	VMULPS       Y10, Y6, Y6
-	VMULPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VMULPS       Y10, Y8, Y8
-	VMULPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y10, Y6, Y6
-	VPERMD  Y6, Y0, Y6
+	VORPS   Y13, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y10
-	VDIVPS       Y10, Y6, Y6
-	VDIVPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VDIVPS       Y10, Y8, Y8
-	VDIVPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VDIVPS       Y13, Y9, Y9
+	VDIVPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VDIVPS       Y13, Y11, Y11
+	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
-	VCVTPS2PH $0x00, Y7, X7
-	VCVTPH2PS X7, Y7
-	VCVTPS2PH $0x00, Y8, X8
-	VCVTPH2PS X8, Y8
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
+	VCVTPS2PH $0x00, Y11, X11
+	VCVTPH2PS X11, Y11
+	VCVTPS2PH $0x00, Y12, X12
+	VCVTPH2PS X12, Y12
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y10, Y10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat8ElementAVX2(args *byte)
@@ -2869,134 +3085,150 @@ TEXT ·encodeF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
-	VCVTPH2PS  (CX), Y6
-	VCVTPH2PS  16(CX), Y7
-	VCVTPH2PS  32(CX), Y8
-	VCVTPH2PS  48(CX), Y9
+	VCVTPH2PS  (CX), Y9
+	VCVTPH2PS  16(CX), Y10
+	VCVTPH2PS  32(CX), Y11
+	VCVTPH2PS  48(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y10
-	VMULPS     Y10, Y6, Y6
-	VMOVUPS    32(BX)(R9*4), Y10
-	VMULPS     Y10, Y7, Y7
-	VMOVUPS    64(BX)(R9*4), Y10
-	VMULPS     Y10, Y8, Y8
-	VMOVUPS    96(BX)(R9*4), Y10
-	VMULPS     Y10, Y9, Y9
+	VMOVUPS    (BX)(R9*4), Y13
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    32(BX)(R9*4), Y13
+	VMULPS     Y13, Y10, Y10
+	VMOVUPS    64(BX)(R9*4), Y13
+	VMULPS     Y13, Y11, Y11
+	VMOVUPS    96(BX)(R9*4), Y13
+	VMULPS     Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y10, Y6, Y6
-	VPERMD  Y6, Y0, Y6
+	VORPS   Y13, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y10
-	VDIVPS  Y10, Y6, Y6
-	VMOVUPS 32(BX)(R9*4), Y10
-	VDIVPS  Y10, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y10
-	VDIVPS  Y10, Y8, Y8
-	VMOVUPS 96(BX)(R9*4), Y10
-	VDIVPS  Y10, Y9, Y9
+	VMOVUPS (BX)(R9*4), Y13
+	VDIVPS  Y13, Y9, Y9
+	VMOVUPS 32(BX)(R9*4), Y13
+	VDIVPS  Y13, Y10, Y10
+	VMOVUPS 64(BX)(R9*4), Y13
+	VDIVPS  Y13, Y11, Y11
+	VMOVUPS 96(BX)(R9*4), Y13
+	VDIVPS  Y13, Y12, Y12
 	JMP     after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
-	VCVTPS2PH $0x00, Y7, X7
-	VCVTPH2PS X7, Y7
-	VCVTPS2PH $0x00, Y8, X8
-	VCVTPH2PS X8, Y8
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
+	VCVTPS2PH $0x00, Y11, X11
+	VCVTPH2PS X11, Y11
+	VCVTPS2PH $0x00, Y12, X12
+	VCVTPH2PS X12, Y12
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y10, Y10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat4BlockAVX2(args *byte)
@@ -3010,128 +3242,144 @@ TEXT ·encodeF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Y6
-	VCVTPH2PS    16(CX), Y7
-	VCVTPH2PS    32(CX), Y8
-	VCVTPH2PS    48(CX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VCVTPH2PS    (CX), Y9
+	VCVTPH2PS    16(CX), Y10
+	VCVTPH2PS    32(CX), Y11
+	VCVTPH2PS    48(CX), Y12
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y10
-	VMULPS       Y10, Y6, Y6
-	VMULPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VMULPS       Y10, Y8, Y8
-	VMULPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
-	VORPS        Y10, Y6, Y6
-	VPERMD       Y6, Y0, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
+	VORPS        Y13, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y10
-	VDIVPS       Y10, Y6, Y6
-	VDIVPS       Y10, Y7, Y7
-	VBROADCASTSS (BX)(R11*4), Y10
-	VDIVPS       Y10, Y8, Y8
-	VDIVPS       Y10, Y9, Y9
+	VBROADCASTSS (BX)(R11*4), Y13
+	VDIVPS       Y13, Y9, Y9
+	VDIVPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VDIVPS       Y13, Y11, Y11
+	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
-	VCVTPS2PH $0x00, Y7, X7
-	VCVTPH2PS X7, Y7
-	VCVTPS2PH $0x00, Y8, X8
-	VCVTPH2PS X8, Y8
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
+	VCVTPS2PH $0x00, Y11, X11
+	VCVTPH2PS X11, Y11
+	VCVTPS2PH $0x00, Y12, X12
+	VCVTPH2PS X12, Y12
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat4ElementAVX2(args *byte)
@@ -3145,127 +3393,143 @@ TEXT ·encodeF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
-	VCVTPH2PS  (CX), Y6
-	VCVTPH2PS  16(CX), Y7
-	VCVTPH2PS  32(CX), Y8
-	VCVTPH2PS  48(CX), Y9
+	VCVTPH2PS  (CX), Y9
+	VCVTPH2PS  16(CX), Y10
+	VCVTPH2PS  32(CX), Y11
+	VCVTPH2PS  48(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y10
-	VMULPS     Y10, Y6, Y6
-	VMOVUPS    32(BX)(R9*4), Y10
-	VMULPS     Y10, Y7, Y7
-	VMOVUPS    64(BX)(R9*4), Y10
-	VMULPS     Y10, Y8, Y8
-	VMOVUPS    96(BX)(R9*4), Y10
-	VMULPS     Y10, Y9, Y9
+	VMOVUPS    (BX)(R9*4), Y13
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    32(BX)(R9*4), Y13
+	VMULPS     Y13, Y10, Y10
+	VMOVUPS    64(BX)(R9*4), Y13
+	VMULPS     Y13, Y11, Y11
+	VMOVUPS    96(BX)(R9*4), Y13
+	VMULPS     Y13, Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y7, Y6, Y10
-	VPACKSSDW    Y9, Y8, Y11
-	VPACKSSWB    Y11, Y10, Y10
-	VANDPS       x80808080_8<>+0(SB), Y10, Y10
-	VANDPS       Y2, Y6, Y11
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y11
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y11
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y11
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y11, Y11
-	VFMADD231PS  Y4, Y11, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y10, Y10
-	VORPS        Y10, Y6, Y6
-	VPERMD       Y6, Y0, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y6, Y5, Y13
+	VPACKSSDW    Y8, Y7, Y14
+	VPACKSSWB    Y14, Y13, Y13
+	VANDPS       x80808080_8<>+0(SB), Y13, Y13
+	VANDPS       Y1, Y5, Y14
+	VANDPS       Y0, Y5, Y5
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VANDPS       Y0, Y6, Y6
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VANDPS       Y0, Y7, Y7
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VANDPS       Y0, Y8, Y8
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y13, Y13
+	VORPS        Y13, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y10
-	VDIVPS  Y10, Y6, Y6
-	VMOVUPS 32(BX)(R9*4), Y10
-	VDIVPS  Y10, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y10
-	VDIVPS  Y10, Y8, Y8
-	VMOVUPS 96(BX)(R9*4), Y10
-	VDIVPS  Y10, Y9, Y9
+	VMOVUPS (BX)(R9*4), Y13
+	VDIVPS  Y13, Y9, Y9
+	VMOVUPS 32(BX)(R9*4), Y13
+	VDIVPS  Y13, Y10, Y10
+	VMOVUPS 64(BX)(R9*4), Y13
+	VDIVPS  Y13, Y11, Y11
+	VMOVUPS 96(BX)(R9*4), Y13
+	VDIVPS  Y13, Y12, Y12
 	JMP     after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
-	VCVTPS2PH $0x00, Y7, X7
-	VCVTPH2PS X7, Y7
-	VCVTPS2PH $0x00, Y8, X8
-	VCVTPH2PS X8, Y8
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
+	VCVTPS2PH $0x00, Y11, X11
+	VCVTPH2PS X11, Y11
+	VCVTPS2PH $0x00, Y12, X12
+	VCVTPH2PS X12, Y12
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y10, Y10, Y10
-	VADDPS Y10, Y6, Y6
-	VADDPS Y10, Y7, Y7
-	VADDPS Y10, Y8, Y8
-	VADDPS Y10, Y9, Y9
+	VXORPS Y13, Y13, Y13
+	VADDPS Y13, Y9, Y9
+	VADDPS Y13, Y10, Y10
+	VADDPS Y13, Y11, Y11
+	VADDPS Y13, Y12, Y12
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt8BlockAVX2(args *byte)
@@ -3279,116 +3543,132 @@ TEXT ·encodeF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Y4
-	VCVTPH2PS    16(CX), Y5
-	VCVTPH2PS    32(CX), Y6
-	VCVTPH2PS    48(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VCVTPH2PS    (CX), Y7
+	VCVTPH2PS    16(CX), Y8
+	VCVTPH2PS    32(CX), Y9
+	VCVTPH2PS    48(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y3, Y3
 	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
-	VPACKSSDW Y5, Y4, Y4
-	VPACKSSDW Y7, Y6, Y5
-	VPACKSSWB Y5, Y4, Y4
-	VPMAXSB   Y1, Y4, Y4
-	VPMINSB   Y2, Y4, Y4
-	VPADDB    Y3, Y4, Y4
-	VPERMD    Y4, Y0, Y4
+	VPACKSSDW Y4, Y3, Y3
+	VPACKSSDW Y6, Y5, Y4
+	VPACKSSWB Y4, Y3, Y3
+	VPMAXSB   Y0, Y3, Y3
+	VPMINSB   Y1, Y3, Y3
+	VPADDB    Y2, Y3, Y3
+	VMOVUPS   packOrder<>+0(SB), Y4
+	VPERMD    Y3, Y4, Y3
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (DX)
+	VMOVUPS   Y3, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VCVTPS2PH    $0x00, Y5, X5
-	VCVTPH2PS    X5, Y5
-	VCVTPS2PH    $0x00, Y6, X6
-	VCVTPH2PS    X6, Y6
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
+	VCVTPS2PH    $0x00, Y8, X8
+	VCVTPH2PS    X8, Y8
+	VCVTPS2PH    $0x00, Y9, X9
+	VCVTPH2PS    X9, Y9
+	VCVTPS2PH    $0x00, Y10, X10
+	VCVTPH2PS    X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Y3, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt8ElementAVX2(args *byte)
@@ -3402,117 +3682,133 @@ TEXT ·encodeF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
-	VCVTPH2PS  (CX), Y4
-	VCVTPH2PS  16(CX), Y5
-	VCVTPH2PS  32(CX), Y6
-	VCVTPH2PS  48(CX), Y7
+	VCVTPH2PS  (CX), Y7
+	VCVTPH2PS  16(CX), Y8
+	VCVTPH2PS  32(CX), Y9
+	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y3, Y3
 	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
-	VPACKSSDW Y5, Y4, Y4
-	VPACKSSDW Y7, Y6, Y5
-	VPACKSSWB Y5, Y4, Y4
-	VPMAXSB   Y1, Y4, Y4
-	VPMINSB   Y2, Y4, Y4
-	VPADDB    Y3, Y4, Y4
-	VPERMD    Y4, Y0, Y4
+	VPACKSSDW Y4, Y3, Y3
+	VPACKSSDW Y6, Y5, Y4
+	VPACKSSWB Y4, Y3, Y3
+	VPMAXSB   Y0, Y3, Y3
+	VPMINSB   Y1, Y3, Y3
+	VPADDB    Y2, Y3, Y3
+	VMOVUPS   packOrder<>+0(SB), Y4
+	VPERMD    Y3, Y4, Y3
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (DX)
+	VMOVUPS   Y3, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R10
-	VMOVUPS   (R10)(R9*4), Y8
-	VADDPS    Y8, Y4, Y4
-	VMOVUPS   32(R10)(R9*4), Y8
-	VADDPS    Y8, Y5, Y5
-	VMOVUPS   64(R10)(R9*4), Y8
-	VADDPS    Y8, Y6, Y6
-	VMOVUPS   96(R10)(R9*4), Y8
-	VADDPS    Y8, Y7, Y7
+	MOVQ      runArgs_zeros+0(AX), R11
+	VMOVUPS   (R11)(R9*4), Y11
+	VADDPS    Y11, Y7, Y7
+	VMOVUPS   32(R11)(R9*4), Y11
+	VADDPS    Y11, Y8, Y8
+	VMOVUPS   64(R11)(R9*4), Y11
+	VADDPS    Y11, Y9, Y9
+	VMOVUPS   96(R11)(R9*4), Y11
+	VADDPS    Y11, Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Y3, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt4BlockAVX2(args *byte)
@@ -3526,119 +3822,135 @@ TEXT ·encodeF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Y4
-	VCVTPH2PS    16(CX), Y5
-	VCVTPH2PS    32(CX), Y6
-	VCVTPH2PS    48(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VCVTPH2PS    (CX), Y7
+	VCVTPH2PS    16(CX), Y8
+	VCVTPH2PS    32(CX), Y9
+	VCVTPH2PS    48(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSWB    X5, X4, X4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSWB    X4, X3, X3
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X4, (DX)
+	VMOVUPS      X3, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VCVTPS2PH    $0x00, Y5, X5
-	VCVTPH2PS    X5, Y5
-	VCVTPS2PH    $0x00, Y6, X6
-	VCVTPH2PS    X6, Y6
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
+	VCVTPS2PH    $0x00, Y8, X8
+	VCVTPH2PS    X8, Y8
+	VCVTPS2PH    $0x00, Y9, X9
+	VCVTPH2PS    X9, Y9
+	VCVTPS2PH    $0x00, Y10, X10
+	VCVTPH2PS    X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X4, (DX)
+	VMOVNTPS X3, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt4ElementAVX2(args *byte)
@@ -3652,120 +3964,136 @@ TEXT ·encodeF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
-	VCVTPH2PS  (CX), Y4
-	VCVTPH2PS  16(CX), Y5
-	VCVTPH2PS  32(CX), Y6
-	VCVTPH2PS  48(CX), Y7
+	VCVTPH2PS  (CX), Y7
+	VCVTPH2PS  16(CX), Y8
+	VCVTPH2PS  32(CX), Y9
+	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSWB    X5, X4, X4
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSWB    X4, X3, X3
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X4, (DX)
+	VMOVUPS      X3, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R10
-	VMOVUPS   (R10)(R9*4), Y8
-	VADDPS    Y8, Y4, Y4
-	VMOVUPS   32(R10)(R9*4), Y8
-	VADDPS    Y8, Y5, Y5
-	VMOVUPS   64(R10)(R9*4), Y8
-	VADDPS    Y8, Y6, Y6
-	VMOVUPS   96(R10)(R9*4), Y8
-	VADDPS    Y8, Y7, Y7
+	MOVQ      runArgs_zeros+0(AX), R11
+	VMOVUPS   (R11)(R9*4), Y11
+	VADDPS    Y11, Y7, Y7
+	VMOVUPS   32(R11)(R9*4), Y11
+	VADDPS    Y11, Y8, Y8
+	VMOVUPS   64(R11)(R9*4), Y11
+	VADDPS    Y11, Y9, Y9
+	VMOVUPS   96(R11)(R9*4), Y11
+	VADDPS    Y11, Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X4, (DX)
+	VMOVNTPS X3, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt2BlockAVX2(args *byte)
@@ -3779,122 +4107,138 @@ TEXT ·encodeF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Y4
-	VCVTPH2PS    16(CX), Y5
-	VCVTPH2PS    32(CX), Y6
-	VCVTPH2PS    48(CX), Y7
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VCVTPH2PS    (CX), Y7
+	VCVTPH2PS    16(CX), Y8
+	VCVTPH2PS    32(CX), Y9
+	VCVTPH2PS    48(CX), Y10
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y8
-	VMULPS       Y8, Y4, Y4
-	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VMULPS       Y8, Y6, Y6
-	VMULPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
-	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSDW    X5, X4, X4
-	VPACKUSWB    X4, X4, X4
-	VMOVQ        X4, R10
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x04010401_8<>+0(SB), Y3, Y3
+	VPMADDWD     x00100001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VPACKUSWB    X3, X3, X3
+	VMOVQ        X3, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y8
-	VDIVPS       Y8, Y4, Y4
-	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R11*4), Y8
-	VDIVPS       Y8, Y6, Y6
-	VDIVPS       Y8, Y7, Y7
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y8
-	VADDPS       Y8, Y4, Y4
-	VADDPS       Y8, Y5, Y5
-	VBROADCASTSS (R12)(R11*4), Y8
-	VADDPS       Y8, Y6, Y6
-	VADDPS       Y8, Y7, Y7
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VADDPS       Y11, Y7, Y7
+	VADDPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VADDPS       Y11, Y9, Y9
+	VADDPS       Y11, Y10, Y10
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Y4, X4
-	VCVTPH2PS    X4, Y4
-	VCVTPS2PH    $0x00, Y5, X5
-	VCVTPH2PS    X5, Y5
-	VCVTPS2PH    $0x00, Y6, X6
-	VCVTPH2PS    X6, Y6
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
+	VCVTPS2PH    $0x00, Y8, X8
+	VCVTPH2PS    X8, Y8
+	VCVTPS2PH    $0x00, Y9, X9
+	VCVTPH2PS    X9, Y9
+	VCVTPS2PH    $0x00, Y10, X10
+	VCVTPH2PS    X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 // func encodeF16ToInt2ElementAVX2(args *byte)
@@ -3908,123 +4252,139 @@ TEXT ·encodeF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      packOrder<>+0(SB), Y0
-	VBROADCASTSS encodeArgs_low+0(AX), Y1
-	VBROADCASTSS encodeArgs_high+0(AX), Y2
-	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VBROADCASTSS encodeArgs_low+0(AX), Y0
+	VBROADCASTSS encodeArgs_high+0(AX), Y1
+	VBROADCASTSS encodeArgs_offset+0(AX), Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (CX)(SI*1)
-	VCVTPH2PS  (CX), Y4
-	VCVTPH2PS  16(CX), Y5
-	VCVTPH2PS  32(CX), Y6
-	VCVTPH2PS  48(CX), Y7
+	VCVTPH2PS  (CX), Y7
+	VCVTPH2PS  16(CX), Y8
+	VCVTPH2PS  32(CX), Y9
+	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y8
-	VMULPS     Y8, Y4, Y4
-	VMOVUPS    32(BX)(R9*4), Y8
-	VMULPS     Y8, Y5, Y5
-	VMOVUPS    64(BX)(R9*4), Y8
-	VMULPS     Y8, Y6, Y6
-	VMOVUPS    96(BX)(R9*4), Y8
-	VMULPS     Y8, Y7, Y7
+	VMOVUPS    (BX)(R9*4), Y11
+	VMULPS     Y11, Y7, Y7
+	VMOVUPS    32(BX)(R9*4), Y11
+	VMULPS     Y11, Y8, Y8
+	VMOVUPS    64(BX)(R9*4), Y11
+	VMULPS     Y11, Y9, Y9
+	VMOVUPS    96(BX)(R9*4), Y11
+	VMULPS     Y11, Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y3, Y3
 	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
-	VPACKSSDW    Y5, Y4, Y4
-	VPACKSSDW    Y7, Y6, Y5
-	VPACKSSWB    Y5, Y4, Y4
-	VPMAXSB      Y1, Y4, Y4
-	VPMINSB      Y2, Y4, Y4
-	VPADDB       Y3, Y4, Y4
-	VPERMD       Y4, Y0, Y4
-	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
-	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VPACKUSDW    X5, X4, X4
-	VPACKUSWB    X4, X4, X4
-	VMOVQ        X4, R10
+	VPACKSSDW    Y4, Y3, Y3
+	VPACKSSDW    Y6, Y5, Y4
+	VPACKSSWB    Y4, Y3, Y3
+	VPMAXSB      Y0, Y3, Y3
+	VPMINSB      Y1, Y3, Y3
+	VPADDB       Y2, Y3, Y3
+	VMOVUPS      packOrder<>+0(SB), Y4
+	VPERMD       Y3, Y4, Y3
+	VPMADDUBSW   x04010401_8<>+0(SB), Y3, Y3
+	VPMADDWD     x00100001_8<>+0(SB), Y3, Y3
+	VEXTRACTF128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VPACKUSWB    X3, X3, X3
+	VMOVQ        X3, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R10
-	VMOVUPS   (R10)(R9*4), Y8
-	VADDPS    Y8, Y4, Y4
-	VMOVUPS   32(R10)(R9*4), Y8
-	VADDPS    Y8, Y5, Y5
-	VMOVUPS   64(R10)(R9*4), Y8
-	VADDPS    Y8, Y6, Y6
-	VMOVUPS   96(R10)(R9*4), Y8
-	VADDPS    Y8, Y7, Y7
+	MOVQ      runArgs_zeros+0(AX), R11
+	VMOVUPS   (R11)(R9*4), Y11
+	VADDPS    Y11, Y7, Y7
+	VMOVUPS   32(R11)(R9*4), Y11
+	VADDPS    Y11, Y8, Y8
+	VMOVUPS   64(R11)(R9*4), Y11
+	VADDPS    Y11, Y9, Y9
+	VMOVUPS   96(R11)(R9*4), Y11
+	VADDPS    Y11, Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
-	VCVTPS2PH $0x00, Y4, X4
-	VCVTPH2PS X4, Y4
-	VCVTPS2PH $0x00, Y5, X5
-	VCVTPH2PS X5, Y5
-	VCVTPS2PH $0x00, Y6, X6
-	VCVTPH2PS X6, Y6
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y8, X8
+	VCVTPH2PS X8, Y8
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y10, X10
+	VCVTPH2PS X10, Y10
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y4, Y4
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
 	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 // func encodeBF16ToFloat8BlockAVX2(args *byte)
@@ -4039,152 +4399,198 @@ TEXT ·encodeBF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y2
-	VBROADCASTSS x7f800000_1<>+0(SB), Y3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y4
-	VBROADCASTSS encodeArgs_lift+0(AX), Y5
-	VBROADCASTSS encodeArgs_weights+0(AX), Y6
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R10
-	SHRQ           $0x20, R10
-	ADDQ           runArgs_step+0(AX), R9
 	MOVQ           R9, R11
 	SHRQ           $0x20, R11
 	ADDQ           runArgs_step+0(AX), R9
-	VBROADCASTF128 (CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 16(CX), Y8
-	VPSHUFB        Y0, Y8, Y8
-	VBROADCASTF128 32(CX), Y9
-	VPSHUFB        Y0, Y9, Y9
-	VBROADCASTF128 48(CX), Y10
+	MOVQ           R9, R12
+	SHRQ           $0x20, R12
+	ADDQ           runArgs_step+0(AX), R9
+	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 16(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
+	VBROADCASTF128 32(CX), Y12
+	VPSHUFB        Y0, Y12, Y12
+	VBROADCASTF128 48(CX), Y13
+	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VBROADCASTSS   (BX)(R10*4), Y11
-	VMULPS         Y11, Y7, Y7
-	VMULPS         Y11, Y8, Y8
-	VBROADCASTSS   (BX)(R11*4), Y11
-	VMULPS         Y11, Y9, Y9
-	VMULPS         Y11, Y10, Y10
+	VBROADCASTSS   (BX)(R11*4), Y14
+	VMULPS         Y14, Y10, Y10
+	VMULPS         Y14, Y11, Y11
+	VBROADCASTSS   (BX)(R12*4), Y14
+	VMULPS         Y14, Y12, Y12
+	VMULPS         Y14, Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y8, Y7, Y11
-	VPACKSSDW    Y10, Y9, Y12
-	VPACKSSWB    Y12, Y11, Y11
-	VANDPS       x80808080_8<>+0(SB), Y11, Y11
-	VANDPS       Y3, Y7, Y12
-	VANDPS       Y2, Y7, Y7
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y7
-	VPMADDWD     Y6, Y7, Y7
-	VANDPS       Y3, Y8, Y12
-	VANDPS       Y2, Y8, Y8
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y8
-	VPMADDWD     Y6, Y8, Y8
-	VANDPS       Y3, Y9, Y12
-	VANDPS       Y2, Y9, Y9
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y9
-	VPMADDWD     Y6, Y9, Y9
-	VANDPS       Y3, Y10, Y12
-	VANDPS       Y2, Y10, Y10
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y10
-	VPMADDWD     Y6, Y10, Y10
-	VPACKSSDW    Y8, Y7, Y7
-	VPACKSSDW    Y10, Y9, Y8
-	VBROADCASTSS encodeArgs_bias+0(AX), Y9
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y10
-	VPSUBW       Y9, Y7, Y7
-	VPMULHUW     Y10, Y7, Y7
-	VPSUBW       Y9, Y8, Y8
-	VPMULHUW     Y10, Y8, Y8
-	VPACKUSWB    Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_high+0(AX), Y8
-	VPMINUB      Y8, Y7, Y7
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y7, Y6, Y14
+	VPACKSSDW    Y9, Y8, Y15
+	VPACKSSWB    Y15, Y14, Y14
+	VANDPS       x80808080_8<>+0(SB), Y14, Y14
+	VANDPS       Y2, Y6, Y15
+	VANDPS       Y1, Y6, Y6
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y6
+	VPMADDWD     Y5, Y6, Y6
+	VANDPS       Y2, Y7, Y15
+	VANDPS       Y1, Y7, Y7
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y7
+	VPMADDWD     Y5, Y7, Y7
+	VANDPS       Y2, Y8, Y15
+	VANDPS       Y1, Y8, Y8
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y8
+	VPMADDWD     Y5, Y8, Y8
+	VANDPS       Y2, Y9, Y15
+	VANDPS       Y1, Y9, Y9
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y9
+	VPMADDWD     Y5, Y9, Y9
+	VPACKSSDW    Y7, Y6, Y6
+	VPACKSSDW    Y9, Y8, Y7
+	VBROADCASTSS encodeArgs_bias+0(AX), Y8
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
+	VPSUBW       Y8, Y6, Y6
+	VPMULHUW     Y9, Y6, Y6
+	VPSUBW       Y8, Y7, Y7
+	VPMULHUW     Y9, Y7, Y7
+	VPACKUSWB    Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_high+0(AX), Y7
+	VPMINUB      Y7, Y6, Y6
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y11, Y7, Y7
-	VPERMD  Y7, Y1, Y7
+	VORPS   Y14, Y6, Y6
+	VMOVUPS packOrder<>+0(SB), Y7
+	VPERMD  Y6, Y7, Y6
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y7, (DX)
+	VMOVUPS Y6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	VMOVAPS Y13, Y9
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y11
-	VDIVPS       Y11, Y7, Y7
-	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R11*4), Y11
-	VDIVPS       Y11, Y9, Y9
-	VDIVPS       Y11, Y10, Y10
+	VBROADCASTSS (BX)(R11*4), Y14
+	VDIVPS       Y14, Y10, Y10
+	VDIVPS       Y14, Y11, Y11
+	VBROADCASTSS (BX)(R12*4), Y14
+	VDIVPS       Y14, Y12, Y12
+	VDIVPS       Y14, Y13, Y13
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y7, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y11, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y11, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
-	VPSRLD $0x10, Y9, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD Y11, Y9, Y9
-	VANDPS xffff0000_8<>+0(SB), Y9, Y9
-	VPSRLD $0x10, Y10, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD Y11, Y10, Y10
-	VANDPS xffff0000_8<>+0(SB), Y10, Y10
+	TESTL       $0x00000008, R8
+	JZ          no_round
+	TESTL       $0x00000010, R8
+	JZ          no_flush
+	VXORPS      Y14, Y14, Y14
+	VMULPS      x37800000_8<>+0(SB), Y10, Y10
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y10
+	VMULPS      x37800000_8<>+0(SB), Y11, Y11
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y11
+	VMULPS      x37800000_8<>+0(SB), Y12, Y12
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y12
+	VMULPS      x37800000_8<>+0(SB), Y13, Y13
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y13
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Y14
+	VMOVAPS      Y10, Y15
+	VFMSUB231PS  Y14, Y10, Y15
+	VFMSUB132PS  Y14, Y15, Y10
+	VMOVAPS      Y11, Y15
+	VFMSUB231PS  Y14, Y11, Y15
+	VFMSUB132PS  Y14, Y15, Y11
+	VMOVAPS      Y12, Y15
+	VFMSUB231PS  Y14, Y12, Y15
+	VFMSUB132PS  Y14, Y15, Y12
+	VMOVAPS      Y13, Y15
+	VFMSUB231PS  Y14, Y13, Y15
+	VFMSUB132PS  Y14, Y15, Y13
+	JMP          after_adjust
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y11, Y11, Y11
-	VADDPS Y11, Y7, Y7
-	VADDPS Y11, Y8, Y8
-	VADDPS Y11, Y9, Y9
-	VADDPS Y11, Y10, Y10
+	VXORPS Y14, Y14, Y14
+	VADDPS Y14, Y10, Y10
+	VADDPS Y14, Y11, Y11
+	VADDPS Y14, Y12, Y12
+	VADDPS Y14, Y13, Y13
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y8
-	VPADDB       Y8, Y7, Y8
-	VANDPS       Y8, Y11, Y11
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y8
-	VPMINUB      Y8, Y11, Y11
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
+	VPADDB       Y7, Y6, Y7
+	VANDPS       Y7, Y14, Y14
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
+	VPMINUB      Y7, Y14, Y14
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y7, (DX)
+	VMOVNTPS Y6, (DX)
 	JMP      after_stream
+
+DATA x37800000_8<>+0(SB)/4, $0x37800000
+DATA x37800000_8<>+4(SB)/4, $0x37800000
+DATA x37800000_8<>+8(SB)/4, $0x37800000
+DATA x37800000_8<>+12(SB)/4, $0x37800000
+DATA x37800000_8<>+16(SB)/4, $0x37800000
+DATA x37800000_8<>+20(SB)/4, $0x37800000
+DATA x37800000_8<>+24(SB)/4, $0x37800000
+DATA x37800000_8<>+28(SB)/4, $0x37800000
+GLOBL x37800000_8<>(SB), RODATA|NOPTR, $32
+
+DATA x47800000_8<>+0(SB)/4, $0x47800000
+DATA x47800000_8<>+4(SB)/4, $0x47800000
+DATA x47800000_8<>+8(SB)/4, $0x47800000
+DATA x47800000_8<>+12(SB)/4, $0x47800000
+DATA x47800000_8<>+16(SB)/4, $0x47800000
+DATA x47800000_8<>+20(SB)/4, $0x47800000
+DATA x47800000_8<>+24(SB)/4, $0x47800000
+DATA x47800000_8<>+28(SB)/4, $0x47800000
+GLOBL x47800000_8<>(SB), RODATA|NOPTR, $32
+
+DATA x47800000_1<>+0(SB)/4, $0x47800000
+GLOBL x47800000_1<>(SB), RODATA|NOPTR, $4
 
 // func encodeBF16ToFloat8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
@@ -4198,150 +4604,173 @@ TEXT ·encodeBF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y2
-	VBROADCASTSS x7f800000_1<>+0(SB), Y3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y4
-	VBROADCASTSS encodeArgs_lift+0(AX), Y5
-	VBROADCASTSS encodeArgs_weights+0(AX), Y6
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	VBROADCASTF128 (CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 16(CX), Y8
-	VPSHUFB        Y0, Y8, Y8
-	VBROADCASTF128 32(CX), Y9
-	VPSHUFB        Y0, Y9, Y9
-	VBROADCASTF128 48(CX), Y10
+	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 16(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
+	VBROADCASTF128 32(CX), Y12
+	VPSHUFB        Y0, Y12, Y12
+	VBROADCASTF128 48(CX), Y13
+	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y11
-	VMULPS         Y11, Y7, Y7
-	VMOVUPS        32(BX)(R9*4), Y11
-	VMULPS         Y11, Y8, Y8
-	VMOVUPS        64(BX)(R9*4), Y11
-	VMULPS         Y11, Y9, Y9
-	VMOVUPS        96(BX)(R9*4), Y11
-	VMULPS         Y11, Y10, Y10
+	VMOVUPS        (BX)(R9*4), Y14
+	VMULPS         Y14, Y10, Y10
+	VMOVUPS        32(BX)(R9*4), Y14
+	VMULPS         Y14, Y11, Y11
+	VMOVUPS        64(BX)(R9*4), Y14
+	VMULPS         Y14, Y12, Y12
+	VMOVUPS        96(BX)(R9*4), Y14
+	VMULPS         Y14, Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y8, Y7, Y11
-	VPACKSSDW    Y10, Y9, Y12
-	VPACKSSWB    Y12, Y11, Y11
-	VANDPS       x80808080_8<>+0(SB), Y11, Y11
-	VANDPS       Y3, Y7, Y12
-	VANDPS       Y2, Y7, Y7
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y7
-	VPMADDWD     Y6, Y7, Y7
-	VANDPS       Y3, Y8, Y12
-	VANDPS       Y2, Y8, Y8
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y8
-	VPMADDWD     Y6, Y8, Y8
-	VANDPS       Y3, Y9, Y12
-	VANDPS       Y2, Y9, Y9
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y9
-	VPMADDWD     Y6, Y9, Y9
-	VANDPS       Y3, Y10, Y12
-	VANDPS       Y2, Y10, Y10
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y10
-	VPMADDWD     Y6, Y10, Y10
-	VPACKSSDW    Y8, Y7, Y7
-	VPACKSSDW    Y10, Y9, Y8
-	VBROADCASTSS encodeArgs_bias+0(AX), Y9
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y10
-	VPSUBW       Y9, Y7, Y7
-	VPMULHUW     Y10, Y7, Y7
-	VPSUBW       Y9, Y8, Y8
-	VPMULHUW     Y10, Y8, Y8
-	VPACKUSWB    Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_high+0(AX), Y8
-	VPMINUB      Y8, Y7, Y7
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y7, Y6, Y14
+	VPACKSSDW    Y9, Y8, Y15
+	VPACKSSWB    Y15, Y14, Y14
+	VANDPS       x80808080_8<>+0(SB), Y14, Y14
+	VANDPS       Y2, Y6, Y15
+	VANDPS       Y1, Y6, Y6
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y6
+	VPMADDWD     Y5, Y6, Y6
+	VANDPS       Y2, Y7, Y15
+	VANDPS       Y1, Y7, Y7
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y7
+	VPMADDWD     Y5, Y7, Y7
+	VANDPS       Y2, Y8, Y15
+	VANDPS       Y1, Y8, Y8
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y8
+	VPMADDWD     Y5, Y8, Y8
+	VANDPS       Y2, Y9, Y15
+	VANDPS       Y1, Y9, Y9
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y9
+	VPMADDWD     Y5, Y9, Y9
+	VPACKSSDW    Y7, Y6, Y6
+	VPACKSSDW    Y9, Y8, Y7
+	VBROADCASTSS encodeArgs_bias+0(AX), Y8
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
+	VPSUBW       Y8, Y6, Y6
+	VPMULHUW     Y9, Y6, Y6
+	VPSUBW       Y8, Y7, Y7
+	VPMULHUW     Y9, Y7, Y7
+	VPACKUSWB    Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_high+0(AX), Y7
+	VPMINUB      Y7, Y6, Y6
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y11, Y7, Y7
-	VPERMD  Y7, Y1, Y7
+	VORPS   Y14, Y6, Y6
+	VMOVUPS packOrder<>+0(SB), Y7
+	VPERMD  Y6, Y7, Y6
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y7, (DX)
+	VMOVUPS Y6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	VMOVAPS Y13, Y9
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
+	VMOVUPS (BX)(R9*4), Y14
+	VDIVPS  Y14, Y10, Y10
+	VMOVUPS 32(BX)(R9*4), Y14
+	VDIVPS  Y14, Y11, Y11
+	VMOVUPS 64(BX)(R9*4), Y14
+	VDIVPS  Y14, Y12, Y12
+	VMOVUPS 96(BX)(R9*4), Y14
+	VDIVPS  Y14, Y13, Y13
 	JMP     after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y7, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y11, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y11, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
-	VPSRLD $0x10, Y9, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD Y11, Y9, Y9
-	VANDPS xffff0000_8<>+0(SB), Y9, Y9
-	VPSRLD $0x10, Y10, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD Y11, Y10, Y10
-	VANDPS xffff0000_8<>+0(SB), Y10, Y10
+	TESTL       $0x00000008, R8
+	JZ          no_round
+	TESTL       $0x00000010, R8
+	JZ          no_flush
+	VXORPS      Y14, Y14, Y14
+	VMULPS      x37800000_8<>+0(SB), Y10, Y10
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y10
+	VMULPS      x37800000_8<>+0(SB), Y11, Y11
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y11
+	VMULPS      x37800000_8<>+0(SB), Y12, Y12
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y12
+	VMULPS      x37800000_8<>+0(SB), Y13, Y13
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y13
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Y14
+	VMOVAPS      Y10, Y15
+	VFMSUB231PS  Y14, Y10, Y15
+	VFMSUB132PS  Y14, Y15, Y10
+	VMOVAPS      Y11, Y15
+	VFMSUB231PS  Y14, Y11, Y15
+	VFMSUB132PS  Y14, Y15, Y11
+	VMOVAPS      Y12, Y15
+	VFMSUB231PS  Y14, Y12, Y15
+	VFMSUB132PS  Y14, Y15, Y12
+	VMOVAPS      Y13, Y15
+	VFMSUB231PS  Y14, Y13, Y15
+	VFMSUB132PS  Y14, Y15, Y13
+	JMP          after_adjust
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y11, Y11, Y11
-	VADDPS Y11, Y7, Y7
-	VADDPS Y11, Y8, Y8
-	VADDPS Y11, Y9, Y9
-	VADDPS Y11, Y10, Y10
+	VXORPS Y14, Y14, Y14
+	VADDPS Y14, Y10, Y10
+	VADDPS Y14, Y11, Y11
+	VADDPS Y14, Y12, Y12
+	VADDPS Y14, Y13, Y13
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y8
-	VPADDB       Y8, Y7, Y8
-	VANDPS       Y8, Y11, Y11
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y8
-	VPMINUB      Y8, Y11, Y11
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
+	VPADDB       Y7, Y6, Y7
+	VANDPS       Y7, Y14, Y14
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
+	VPMINUB      Y7, Y14, Y14
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y7, (DX)
+	VMOVNTPS Y6, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToFloat4BlockAVX2(args *byte)
@@ -4356,144 +4785,167 @@ TEXT ·encodeBF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y2
-	VBROADCASTSS x7f800000_1<>+0(SB), Y3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y4
-	VBROADCASTSS encodeArgs_lift+0(AX), Y5
-	VBROADCASTSS encodeArgs_weights+0(AX), Y6
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R10
-	SHRQ           $0x20, R10
-	ADDQ           runArgs_step+0(AX), R9
 	MOVQ           R9, R11
 	SHRQ           $0x20, R11
 	ADDQ           runArgs_step+0(AX), R9
-	VBROADCASTF128 (CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 16(CX), Y8
-	VPSHUFB        Y0, Y8, Y8
-	VBROADCASTF128 32(CX), Y9
-	VPSHUFB        Y0, Y9, Y9
-	VBROADCASTF128 48(CX), Y10
+	MOVQ           R9, R12
+	SHRQ           $0x20, R12
+	ADDQ           runArgs_step+0(AX), R9
+	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 16(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
+	VBROADCASTF128 32(CX), Y12
+	VPSHUFB        Y0, Y12, Y12
+	VBROADCASTF128 48(CX), Y13
+	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VBROADCASTSS   (BX)(R10*4), Y11
-	VMULPS         Y11, Y7, Y7
-	VMULPS         Y11, Y8, Y8
-	VBROADCASTSS   (BX)(R11*4), Y11
-	VMULPS         Y11, Y9, Y9
-	VMULPS         Y11, Y10, Y10
+	VBROADCASTSS   (BX)(R11*4), Y14
+	VMULPS         Y14, Y10, Y10
+	VMULPS         Y14, Y11, Y11
+	VBROADCASTSS   (BX)(R12*4), Y14
+	VMULPS         Y14, Y12, Y12
+	VMULPS         Y14, Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y8, Y7, Y11
-	VPACKSSDW    Y10, Y9, Y12
-	VPACKSSWB    Y12, Y11, Y11
-	VANDPS       x80808080_8<>+0(SB), Y11, Y11
-	VANDPS       Y3, Y7, Y12
-	VANDPS       Y2, Y7, Y7
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y7
-	VPMADDWD     Y6, Y7, Y7
-	VANDPS       Y3, Y8, Y12
-	VANDPS       Y2, Y8, Y8
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y8
-	VPMADDWD     Y6, Y8, Y8
-	VANDPS       Y3, Y9, Y12
-	VANDPS       Y2, Y9, Y9
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y9
-	VPMADDWD     Y6, Y9, Y9
-	VANDPS       Y3, Y10, Y12
-	VANDPS       Y2, Y10, Y10
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y10
-	VPMADDWD     Y6, Y10, Y10
-	VPACKSSDW    Y8, Y7, Y7
-	VPACKSSDW    Y10, Y9, Y8
-	VBROADCASTSS encodeArgs_bias+0(AX), Y9
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y10
-	VPSUBW       Y9, Y7, Y7
-	VPMULHUW     Y10, Y7, Y7
-	VPSUBW       Y9, Y8, Y8
-	VPMULHUW     Y10, Y8, Y8
-	VPACKUSWB    Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_high+0(AX), Y8
-	VPMINUB      Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y8
-	VPMINUB      Y8, Y11, Y11
-	VORPS        Y11, Y7, Y7
-	VPERMD       Y7, Y1, Y7
-	VPMADDUBSW   x10011001_8<>+0(SB), Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VPACKUSWB    X8, X7, X7
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y7, Y6, Y14
+	VPACKSSDW    Y9, Y8, Y15
+	VPACKSSWB    Y15, Y14, Y14
+	VANDPS       x80808080_8<>+0(SB), Y14, Y14
+	VANDPS       Y2, Y6, Y15
+	VANDPS       Y1, Y6, Y6
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y6
+	VPMADDWD     Y5, Y6, Y6
+	VANDPS       Y2, Y7, Y15
+	VANDPS       Y1, Y7, Y7
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y7
+	VPMADDWD     Y5, Y7, Y7
+	VANDPS       Y2, Y8, Y15
+	VANDPS       Y1, Y8, Y8
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y8
+	VPMADDWD     Y5, Y8, Y8
+	VANDPS       Y2, Y9, Y15
+	VANDPS       Y1, Y9, Y9
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y9
+	VPMADDWD     Y5, Y9, Y9
+	VPACKSSDW    Y7, Y6, Y6
+	VPACKSSDW    Y9, Y8, Y7
+	VBROADCASTSS encodeArgs_bias+0(AX), Y8
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
+	VPSUBW       Y8, Y6, Y6
+	VPMULHUW     Y9, Y6, Y6
+	VPSUBW       Y8, Y7, Y7
+	VPMULHUW     Y9, Y7, Y7
+	VPACKUSWB    Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_high+0(AX), Y7
+	VPMINUB      Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
+	VPMINUB      Y7, Y14, Y14
+	VORPS        Y14, Y6, Y6
+	VMOVUPS      packOrder<>+0(SB), Y7
+	VPERMD       Y6, Y7, Y6
+	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VPACKUSWB    X7, X6, X6
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X7, (DX)
+	VMOVUPS      X6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	VMOVAPS Y13, Y9
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y11
-	VDIVPS       Y11, Y7, Y7
-	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R11*4), Y11
-	VDIVPS       Y11, Y9, Y9
-	VDIVPS       Y11, Y10, Y10
+	VBROADCASTSS (BX)(R11*4), Y14
+	VDIVPS       Y14, Y10, Y10
+	VDIVPS       Y14, Y11, Y11
+	VBROADCASTSS (BX)(R12*4), Y14
+	VDIVPS       Y14, Y12, Y12
+	VDIVPS       Y14, Y13, Y13
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y7, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y11, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y11, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
-	VPSRLD $0x10, Y9, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD Y11, Y9, Y9
-	VANDPS xffff0000_8<>+0(SB), Y9, Y9
-	VPSRLD $0x10, Y10, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD Y11, Y10, Y10
-	VANDPS xffff0000_8<>+0(SB), Y10, Y10
+	TESTL       $0x00000008, R8
+	JZ          no_round
+	TESTL       $0x00000010, R8
+	JZ          no_flush
+	VXORPS      Y14, Y14, Y14
+	VMULPS      x37800000_8<>+0(SB), Y10, Y10
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y10
+	VMULPS      x37800000_8<>+0(SB), Y11, Y11
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y11
+	VMULPS      x37800000_8<>+0(SB), Y12, Y12
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y12
+	VMULPS      x37800000_8<>+0(SB), Y13, Y13
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y13
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Y14
+	VMOVAPS      Y10, Y15
+	VFMSUB231PS  Y14, Y10, Y15
+	VFMSUB132PS  Y14, Y15, Y10
+	VMOVAPS      Y11, Y15
+	VFMSUB231PS  Y14, Y11, Y15
+	VFMSUB132PS  Y14, Y15, Y11
+	VMOVAPS      Y12, Y15
+	VFMSUB231PS  Y14, Y12, Y15
+	VFMSUB132PS  Y14, Y15, Y12
+	VMOVAPS      Y13, Y15
+	VFMSUB231PS  Y14, Y13, Y15
+	VFMSUB132PS  Y14, Y15, Y13
+	JMP          after_adjust
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y11, Y11, Y11
-	VADDPS Y11, Y7, Y7
-	VADDPS Y11, Y8, Y8
-	VADDPS Y11, Y9, Y9
-	VADDPS Y11, Y10, Y10
+	VXORPS Y14, Y14, Y14
+	VADDPS Y14, Y10, Y10
+	VADDPS Y14, Y11, Y11
+	VADDPS Y14, Y12, Y12
+	VADDPS Y14, Y13, Y13
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X7, (DX)
+	VMOVNTPS X6, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToFloat4ElementAVX2(args *byte)
@@ -4508,147 +4960,170 @@ TEXT ·encodeBF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y2
-	VBROADCASTSS x7f800000_1<>+0(SB), Y3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y4
-	VBROADCASTSS encodeArgs_lift+0(AX), Y5
-	VBROADCASTSS encodeArgs_weights+0(AX), Y6
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	VBROADCASTF128 (CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 16(CX), Y8
-	VPSHUFB        Y0, Y8, Y8
-	VBROADCASTF128 32(CX), Y9
-	VPSHUFB        Y0, Y9, Y9
-	VBROADCASTF128 48(CX), Y10
+	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 16(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
+	VBROADCASTF128 32(CX), Y12
+	VPSHUFB        Y0, Y12, Y12
+	VBROADCASTF128 48(CX), Y13
+	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y11
-	VMULPS         Y11, Y7, Y7
-	VMOVUPS        32(BX)(R9*4), Y11
-	VMULPS         Y11, Y8, Y8
-	VMOVUPS        64(BX)(R9*4), Y11
-	VMULPS         Y11, Y9, Y9
-	VMOVUPS        96(BX)(R9*4), Y11
-	VMULPS         Y11, Y10, Y10
+	VMOVUPS        (BX)(R9*4), Y14
+	VMULPS         Y14, Y10, Y10
+	VMOVUPS        32(BX)(R9*4), Y14
+	VMULPS         Y14, Y11, Y11
+	VMOVUPS        64(BX)(R9*4), Y14
+	VMULPS         Y14, Y12, Y12
+	VMOVUPS        96(BX)(R9*4), Y14
+	VMULPS         Y14, Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	VPACKSSDW    Y8, Y7, Y11
-	VPACKSSDW    Y10, Y9, Y12
-	VPACKSSWB    Y12, Y11, Y11
-	VANDPS       x80808080_8<>+0(SB), Y11, Y11
-	VANDPS       Y3, Y7, Y12
-	VANDPS       Y2, Y7, Y7
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y7
-	VPMADDWD     Y6, Y7, Y7
-	VANDPS       Y3, Y8, Y12
-	VANDPS       Y2, Y8, Y8
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y8
-	VPMADDWD     Y6, Y8, Y8
-	VANDPS       Y3, Y9, Y12
-	VANDPS       Y2, Y9, Y9
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y9
-	VPMADDWD     Y6, Y9, Y9
-	VANDPS       Y3, Y10, Y12
-	VANDPS       Y2, Y10, Y10
-	VPMAXSD      Y4, Y12, Y12
-	VFMADD231PS  Y5, Y12, Y10
-	VPMADDWD     Y6, Y10, Y10
-	VPACKSSDW    Y8, Y7, Y7
-	VPACKSSDW    Y10, Y9, Y8
-	VBROADCASTSS encodeArgs_bias+0(AX), Y9
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y10
-	VPSUBW       Y9, Y7, Y7
-	VPMULHUW     Y10, Y7, Y7
-	VPSUBW       Y9, Y8, Y8
-	VPMULHUW     Y10, Y8, Y8
-	VPACKUSWB    Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_high+0(AX), Y8
-	VPMINUB      Y8, Y7, Y7
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y8
-	VPMINUB      Y8, Y11, Y11
-	VORPS        Y11, Y7, Y7
-	VPERMD       Y7, Y1, Y7
-	VPMADDUBSW   x10011001_8<>+0(SB), Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VPACKUSWB    X8, X7, X7
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPACKSSDW    Y7, Y6, Y14
+	VPACKSSDW    Y9, Y8, Y15
+	VPACKSSWB    Y15, Y14, Y14
+	VANDPS       x80808080_8<>+0(SB), Y14, Y14
+	VANDPS       Y2, Y6, Y15
+	VANDPS       Y1, Y6, Y6
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y6
+	VPMADDWD     Y5, Y6, Y6
+	VANDPS       Y2, Y7, Y15
+	VANDPS       Y1, Y7, Y7
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y7
+	VPMADDWD     Y5, Y7, Y7
+	VANDPS       Y2, Y8, Y15
+	VANDPS       Y1, Y8, Y8
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y8
+	VPMADDWD     Y5, Y8, Y8
+	VANDPS       Y2, Y9, Y15
+	VANDPS       Y1, Y9, Y9
+	VPMAXSD      Y3, Y15, Y15
+	VFMADD231PS  Y4, Y15, Y9
+	VPMADDWD     Y5, Y9, Y9
+	VPACKSSDW    Y7, Y6, Y6
+	VPACKSSDW    Y9, Y8, Y7
+	VBROADCASTSS encodeArgs_bias+0(AX), Y8
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
+	VPSUBW       Y8, Y6, Y6
+	VPMULHUW     Y9, Y6, Y6
+	VPSUBW       Y8, Y7, Y7
+	VPMULHUW     Y9, Y7, Y7
+	VPACKUSWB    Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_high+0(AX), Y7
+	VPMINUB      Y7, Y6, Y6
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
+	VPMINUB      Y7, Y14, Y14
+	VORPS        Y14, Y6, Y6
+	VMOVUPS      packOrder<>+0(SB), Y7
+	VPERMD       Y6, Y7, Y6
+	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
+	VEXTRACTF128 $0x01, Y6, X7
+	VPACKUSWB    X7, X6, X6
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X7, (DX)
+	VMOVUPS      X6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	VMOVAPS Y12, Y8
+	VMOVAPS Y13, Y9
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
+	VMOVUPS (BX)(R9*4), Y14
+	VDIVPS  Y14, Y10, Y10
+	VMOVUPS 32(BX)(R9*4), Y14
+	VDIVPS  Y14, Y11, Y11
+	VMOVUPS 64(BX)(R9*4), Y14
+	VDIVPS  Y14, Y12, Y12
+	VMOVUPS 96(BX)(R9*4), Y14
+	VDIVPS  Y14, Y13, Y13
 	JMP     after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y7, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y11, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y11, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
-	VPSRLD $0x10, Y9, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD Y11, Y9, Y9
-	VANDPS xffff0000_8<>+0(SB), Y9, Y9
-	VPSRLD $0x10, Y10, Y11
-	VPAND  x00000001_8<>+0(SB), Y11, Y11
-	VPADDD x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD Y11, Y10, Y10
-	VANDPS xffff0000_8<>+0(SB), Y10, Y10
+	TESTL       $0x00000008, R8
+	JZ          no_round
+	TESTL       $0x00000010, R8
+	JZ          no_flush
+	VXORPS      Y14, Y14, Y14
+	VMULPS      x37800000_8<>+0(SB), Y10, Y10
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y10
+	VMULPS      x37800000_8<>+0(SB), Y11, Y11
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y11
+	VMULPS      x37800000_8<>+0(SB), Y12, Y12
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y12
+	VMULPS      x37800000_8<>+0(SB), Y13, Y13
+	VFMADD132PS x47800000_8<>+0(SB), Y14, Y13
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Y14
+	VMOVAPS      Y10, Y15
+	VFMSUB231PS  Y14, Y10, Y15
+	VFMSUB132PS  Y14, Y15, Y10
+	VMOVAPS      Y11, Y15
+	VFMSUB231PS  Y14, Y11, Y15
+	VFMSUB132PS  Y14, Y15, Y11
+	VMOVAPS      Y12, Y15
+	VFMSUB231PS  Y14, Y12, Y15
+	VFMSUB132PS  Y14, Y15, Y12
+	VMOVAPS      Y13, Y15
+	VFMSUB231PS  Y14, Y13, Y15
+	VFMSUB132PS  Y14, Y15, Y13
+	JMP          after_adjust
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Y11, Y11, Y11
-	VADDPS Y11, Y7, Y7
-	VADDPS Y11, Y8, Y8
-	VADDPS Y11, Y9, Y9
-	VADDPS Y11, Y10, Y10
+	VXORPS Y14, Y14, Y14
+	VADDPS Y14, Y10, Y10
+	VADDPS Y14, Y11, Y11
+	VADDPS Y14, Y12, Y12
+	VADDPS Y14, Y13, Y13
 
 no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X7, (DX)
+	VMOVNTPS X6, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt8BlockAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·encodeBF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -4659,148 +5134,150 @@ TEXT ·encodeBF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R10
-	SHRQ           $0x20, R10
-	ADDQ           runArgs_step+0(AX), R9
 	MOVQ           R9, R11
 	SHRQ           $0x20, R11
 	ADDQ           runArgs_step+0(AX), R9
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	MOVQ           R9, R12
+	SHRQ           $0x20, R12
+	ADDQ           runArgs_step+0(AX), R9
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VBROADCASTSS   (BX)(R10*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMULPS         Y9, Y6, Y6
-	VBROADCASTSS   (BX)(R11*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMULPS         Y9, Y8, Y8
+	VBROADCASTSS   (BX)(R11*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMULPS         Y12, Y9, Y9
+	VBROADCASTSS   (BX)(R12*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
 	VCVTPS2DQ Y7, Y7
-	VCVTPS2DQ Y8, Y8
-	VPACKSSDW Y6, Y5, Y5
-	VPACKSSDW Y8, Y7, Y6
-	VPACKSSWB Y6, Y5, Y5
-	VPMAXSB   Y2, Y5, Y5
-	VPMINSB   Y3, Y5, Y5
-	VPADDB    Y4, Y5, Y5
-	VPERMD    Y5, Y1, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPACKSSDW Y7, Y6, Y5
+	VPACKSSWB Y5, Y4, Y4
+	VPMAXSB   Y1, Y4, Y4
+	VPMINSB   Y2, Y4, Y4
+	VPADDB    Y3, Y4, Y4
+	VMOVUPS   packOrder<>+0(SB), Y5
+	VPERMD    Y4, Y5, Y4
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y5, (DX)
+	VMOVUPS   Y4, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y9
-	VDIVPS       Y9, Y5, Y5
-	VDIVPS       Y9, Y6, Y6
-	VBROADCASTSS (BX)(R11*4), Y9
-	VDIVPS       Y9, Y7, Y7
-	VDIVPS       Y9, Y8, Y8
+	VBROADCASTSS (BX)(R11*4), Y12
+	VDIVPS       Y12, Y8, Y8
+	VDIVPS       Y12, Y9, Y9
+	VBROADCASTSS (BX)(R12*4), Y12
+	VDIVPS       Y12, Y10, Y10
+	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y9
-	VADDPS       Y9, Y5, Y5
-	VADDPS       Y9, Y6, Y6
-	VBROADCASTSS (R12)(R11*4), Y9
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y9, Y8, Y8
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VADDPS       Y12, Y9, Y9
+	VBROADCASTSS (R13)(R12*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VPSRLD       $0x10, Y5, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD       Y9, Y5, Y5
-	VANDPS       xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD       $0x10, Y6, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD       Y9, Y6, Y6
-	VANDPS       xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD       $0x10, Y7, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD       Y9, Y7, Y7
-	VANDPS       xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD       $0x10, Y8, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD       Y9, Y8, Y8
-	VANDPS       xffff0000_8<>+0(SB), Y8, Y8
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt8ElementAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·encodeBF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -4811,149 +5288,151 @@ TEXT ·encodeBF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMOVUPS        32(BX)(R9*4), Y9
-	VMULPS         Y9, Y6, Y6
-	VMOVUPS        64(BX)(R9*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMOVUPS        96(BX)(R9*4), Y9
-	VMULPS         Y9, Y8, Y8
+	VMOVUPS        (BX)(R9*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMOVUPS        32(BX)(R9*4), Y12
+	VMULPS         Y12, Y9, Y9
+	VMOVUPS        64(BX)(R9*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMOVUPS        96(BX)(R9*4), Y12
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ Y4, Y4
 	VCVTPS2DQ Y5, Y5
 	VCVTPS2DQ Y6, Y6
 	VCVTPS2DQ Y7, Y7
-	VCVTPS2DQ Y8, Y8
-	VPACKSSDW Y6, Y5, Y5
-	VPACKSSDW Y8, Y7, Y6
-	VPACKSSWB Y6, Y5, Y5
-	VPMAXSB   Y2, Y5, Y5
-	VPMINSB   Y3, Y5, Y5
-	VPADDB    Y4, Y5, Y5
-	VPERMD    Y5, Y1, Y5
+	VPACKSSDW Y5, Y4, Y4
+	VPACKSSDW Y7, Y6, Y5
+	VPACKSSWB Y5, Y4, Y4
+	VPMAXSB   Y1, Y4, Y4
+	VPMINSB   Y2, Y4, Y4
+	VPADDB    Y3, Y4, Y4
+	VMOVUPS   packOrder<>+0(SB), Y5
+	VPERMD    Y4, Y5, Y4
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y5, (DX)
+	VMOVUPS   Y4, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y9
-	VDIVPS  Y9, Y5, Y5
-	VMOVUPS 32(BX)(R9*4), Y9
-	VDIVPS  Y9, Y6, Y6
-	VMOVUPS 64(BX)(R9*4), Y9
-	VDIVPS  Y9, Y7, Y7
-	VMOVUPS 96(BX)(R9*4), Y9
-	VDIVPS  Y9, Y8, Y8
+	VMOVUPS (BX)(R9*4), Y12
+	VDIVPS  Y12, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y12
+	VDIVPS  Y12, Y9, Y9
+	VMOVUPS 64(BX)(R9*4), Y12
+	VDIVPS  Y12, Y10, Y10
+	VMOVUPS 96(BX)(R9*4), Y12
+	VDIVPS  Y12, Y11, Y11
 	JMP     after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y9
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 32(R10)(R9*4), Y9
-	VADDPS  Y9, Y6, Y6
-	VMOVUPS 64(R10)(R9*4), Y9
-	VADDPS  Y9, Y7, Y7
-	VMOVUPS 96(R10)(R9*4), Y9
-	VADDPS  Y9, Y8, Y8
-	TESTL   $0x00000008, R8
-	JZ      no_roundAgain
-	VPSRLD  $0x10, Y5, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD  Y9, Y5, Y5
-	VANDPS  xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD  $0x10, Y6, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD  Y9, Y6, Y6
-	VANDPS  xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD  $0x10, Y7, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD  Y9, Y7, Y7
-	VANDPS  xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD  $0x10, Y8, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD  Y9, Y8, Y8
-	VANDPS  xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000004, R8
+	JZ           no_zeroPoint
+	MOVQ         runArgs_zeros+0(AX), R11
+	VMOVUPS      (R11)(R9*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(R11)(R9*4), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      64(R11)(R9*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      96(R11)(R9*4), Y12
+	VADDPS       Y12, Y11, Y11
+	TESTL        $0x00000008, R8
+	JZ           no_roundAgain
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt4BlockAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·encodeBF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -4964,151 +5443,153 @@ TEXT ·encodeBF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R10
-	SHRQ           $0x20, R10
-	ADDQ           runArgs_step+0(AX), R9
 	MOVQ           R9, R11
 	SHRQ           $0x20, R11
 	ADDQ           runArgs_step+0(AX), R9
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	MOVQ           R9, R12
+	SHRQ           $0x20, R12
+	ADDQ           runArgs_step+0(AX), R9
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VBROADCASTSS   (BX)(R10*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMULPS         Y9, Y6, Y6
-	VBROADCASTSS   (BX)(R11*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMULPS         Y9, Y8, Y8
+	VBROADCASTSS   (BX)(R11*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMULPS         Y12, Y9, Y9
+	VBROADCASTSS   (BX)(R12*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTPS2DQ    Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VPACKSSWB    Y6, Y5, Y5
-	VPMAXSB      Y2, Y5, Y5
-	VPMINSB      Y3, Y5, Y5
-	VPADDB       Y4, Y5, Y5
-	VPERMD       Y5, Y1, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VPACKSSWB    Y5, Y4, Y4
+	VPMAXSB      Y1, Y4, Y4
+	VPMINSB      Y2, Y4, Y4
+	VPADDB       Y3, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y9
-	VDIVPS       Y9, Y5, Y5
-	VDIVPS       Y9, Y6, Y6
-	VBROADCASTSS (BX)(R11*4), Y9
-	VDIVPS       Y9, Y7, Y7
-	VDIVPS       Y9, Y8, Y8
+	VBROADCASTSS (BX)(R11*4), Y12
+	VDIVPS       Y12, Y8, Y8
+	VDIVPS       Y12, Y9, Y9
+	VBROADCASTSS (BX)(R12*4), Y12
+	VDIVPS       Y12, Y10, Y10
+	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y9
-	VADDPS       Y9, Y5, Y5
-	VADDPS       Y9, Y6, Y6
-	VBROADCASTSS (R12)(R11*4), Y9
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y9, Y8, Y8
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VADDPS       Y12, Y9, Y9
+	VBROADCASTSS (R13)(R12*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VPSRLD       $0x10, Y5, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD       Y9, Y5, Y5
-	VANDPS       xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD       $0x10, Y6, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD       Y9, Y6, Y6
-	VANDPS       xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD       $0x10, Y7, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD       Y9, Y7, Y7
-	VANDPS       xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD       $0x10, Y8, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD       Y9, Y8, Y8
-	VANDPS       xffff0000_8<>+0(SB), Y8, Y8
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt4ElementAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·encodeBF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -5119,152 +5600,154 @@ TEXT ·encodeBF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMOVUPS        32(BX)(R9*4), Y9
-	VMULPS         Y9, Y6, Y6
-	VMOVUPS        64(BX)(R9*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMOVUPS        96(BX)(R9*4), Y9
-	VMULPS         Y9, Y8, Y8
+	VMOVUPS        (BX)(R9*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMOVUPS        32(BX)(R9*4), Y12
+	VMULPS         Y12, Y9, Y9
+	VMOVUPS        64(BX)(R9*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMOVUPS        96(BX)(R9*4), Y12
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTPS2DQ    Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VPACKSSWB    Y6, Y5, Y5
-	VPMAXSB      Y2, Y5, Y5
-	VPMINSB      Y3, Y5, Y5
-	VPADDB       Y4, Y5, Y5
-	VPERMD       Y5, Y1, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VPACKSSWB    Y5, Y4, Y4
+	VPMAXSB      Y1, Y4, Y4
+	VPMINSB      Y2, Y4, Y4
+	VPADDB       Y3, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y9
-	VDIVPS  Y9, Y5, Y5
-	VMOVUPS 32(BX)(R9*4), Y9
-	VDIVPS  Y9, Y6, Y6
-	VMOVUPS 64(BX)(R9*4), Y9
-	VDIVPS  Y9, Y7, Y7
-	VMOVUPS 96(BX)(R9*4), Y9
-	VDIVPS  Y9, Y8, Y8
+	VMOVUPS (BX)(R9*4), Y12
+	VDIVPS  Y12, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y12
+	VDIVPS  Y12, Y9, Y9
+	VMOVUPS 64(BX)(R9*4), Y12
+	VDIVPS  Y12, Y10, Y10
+	VMOVUPS 96(BX)(R9*4), Y12
+	VDIVPS  Y12, Y11, Y11
 	JMP     after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y9
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 32(R10)(R9*4), Y9
-	VADDPS  Y9, Y6, Y6
-	VMOVUPS 64(R10)(R9*4), Y9
-	VADDPS  Y9, Y7, Y7
-	VMOVUPS 96(R10)(R9*4), Y9
-	VADDPS  Y9, Y8, Y8
-	TESTL   $0x00000008, R8
-	JZ      no_roundAgain
-	VPSRLD  $0x10, Y5, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD  Y9, Y5, Y5
-	VANDPS  xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD  $0x10, Y6, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD  Y9, Y6, Y6
-	VANDPS  xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD  $0x10, Y7, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD  Y9, Y7, Y7
-	VANDPS  xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD  $0x10, Y8, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD  Y9, Y8, Y8
-	VANDPS  xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000004, R8
+	JZ           no_zeroPoint
+	MOVQ         runArgs_zeros+0(AX), R11
+	VMOVUPS      (R11)(R9*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(R11)(R9*4), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      64(R11)(R9*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      96(R11)(R9*4), Y12
+	VADDPS       Y12, Y11, Y11
+	TESTL        $0x00000008, R8
+	JZ           no_roundAgain
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt2BlockAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+, SSE2
+// Requires: AVX, AVX2, FMA3, MMX+, SSE2
 TEXT ·encodeBF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -5275,154 +5758,156 @@ TEXT ·encodeBF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R10
-	SHRQ           $0x20, R10
-	ADDQ           runArgs_step+0(AX), R9
 	MOVQ           R9, R11
 	SHRQ           $0x20, R11
 	ADDQ           runArgs_step+0(AX), R9
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	MOVQ           R9, R12
+	SHRQ           $0x20, R12
+	ADDQ           runArgs_step+0(AX), R9
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VBROADCASTSS   (BX)(R10*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMULPS         Y9, Y6, Y6
-	VBROADCASTSS   (BX)(R11*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMULPS         Y9, Y8, Y8
+	VBROADCASTSS   (BX)(R11*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMULPS         Y12, Y9, Y9
+	VBROADCASTSS   (BX)(R12*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTPS2DQ    Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VPACKSSWB    Y6, Y5, Y5
-	VPMAXSB      Y2, Y5, Y5
-	VPMINSB      Y3, Y5, Y5
-	VPADDB       Y4, Y5, Y5
-	VPERMD       Y5, Y1, Y5
-	VPMADDUBSW   x04010401_8<>+0(SB), Y5, Y5
-	VPMADDWD     x00100001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSDW    X6, X5, X5
-	VPACKUSWB    X5, X5, X5
-	VMOVQ        X5, R10
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VPACKSSWB    Y5, Y4, Y4
+	VPMAXSB      Y1, Y4, Y4
+	VPMINSB      Y2, Y4, Y4
+	VPADDB       Y3, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
+	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSDW    X5, X4, X4
+	VPACKUSWB    X4, X4, X4
+	VMOVQ        X4, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y9
-	VDIVPS       Y9, Y5, Y5
-	VDIVPS       Y9, Y6, Y6
-	VBROADCASTSS (BX)(R11*4), Y9
-	VDIVPS       Y9, Y7, Y7
-	VDIVPS       Y9, Y8, Y8
+	VBROADCASTSS (BX)(R11*4), Y12
+	VDIVPS       Y12, Y8, Y8
+	VDIVPS       Y12, Y9, Y9
+	VBROADCASTSS (BX)(R12*4), Y12
+	VDIVPS       Y12, Y10, Y10
+	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y9
-	VADDPS       Y9, Y5, Y5
-	VADDPS       Y9, Y6, Y6
-	VBROADCASTSS (R12)(R11*4), Y9
-	VADDPS       Y9, Y7, Y7
-	VADDPS       Y9, Y8, Y8
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VADDPS       Y12, Y9, Y9
+	VBROADCASTSS (R13)(R12*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VADDPS       Y12, Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VPSRLD       $0x10, Y5, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD       Y9, Y5, Y5
-	VANDPS       xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD       $0x10, Y6, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD       Y9, Y6, Y6
-	VANDPS       xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD       $0x10, Y7, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD       Y9, Y7, Y7
-	VANDPS       xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD       $0x10, Y8, Y9
-	VPAND        x00000001_8<>+0(SB), Y9, Y9
-	VPADDD       x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD       Y9, Y8, Y8
-	VANDPS       xffff0000_8<>+0(SB), Y8, Y8
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 // func encodeBF16ToInt2ElementAVX2(args *byte)
-// Requires: AVX, AVX2, MMX+, SSE2
+// Requires: AVX, AVX2, FMA3, MMX+, SSE2
 TEXT ·encodeBF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
@@ -5433,151 +5918,153 @@ TEXT ·encodeBF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VMOVUPS      packOrder<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_low+0(AX), Y2
-	VBROADCASTSS encodeArgs_high+0(AX), Y3
-	VBROADCASTSS encodeArgs_offset+0(AX), Y4
+	VBROADCASTSS encodeArgs_low+0(AX), Y1
+	VBROADCASTSS encodeArgs_high+0(AX), Y2
+	VBROADCASTSS encodeArgs_offset+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0     (CX)(SI*1)
-	VBROADCASTF128 (CX), Y5
-	VPSHUFB        Y0, Y5, Y5
-	VBROADCASTF128 16(CX), Y6
-	VPSHUFB        Y0, Y6, Y6
-	VBROADCASTF128 32(CX), Y7
-	VPSHUFB        Y0, Y7, Y7
-	VBROADCASTF128 48(CX), Y8
+	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
+	VBROADCASTF128 16(CX), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VBROADCASTF128 32(CX), Y10
+	VPSHUFB        Y0, Y10, Y10
+	VBROADCASTF128 48(CX), Y11
+	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y9
-	VMULPS         Y9, Y5, Y5
-	VMOVUPS        32(BX)(R9*4), Y9
-	VMULPS         Y9, Y6, Y6
-	VMOVUPS        64(BX)(R9*4), Y9
-	VMULPS         Y9, Y7, Y7
-	VMOVUPS        96(BX)(R9*4), Y9
-	VMULPS         Y9, Y8, Y8
+	VMOVUPS        (BX)(R9*4), Y12
+	VMULPS         Y12, Y8, Y8
+	VMOVUPS        32(BX)(R9*4), Y12
+	VMULPS         Y12, Y9, Y9
+	VMOVUPS        64(BX)(R9*4), Y12
+	VMULPS         Y12, Y10, Y10
+	VMOVUPS        96(BX)(R9*4), Y12
+	VMULPS         Y12, Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
+	ADDQ $0x00000040, CX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VCVTPS2DQ    Y4, Y4
 	VCVTPS2DQ    Y5, Y5
 	VCVTPS2DQ    Y6, Y6
 	VCVTPS2DQ    Y7, Y7
-	VCVTPS2DQ    Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VPACKSSWB    Y6, Y5, Y5
-	VPMAXSB      Y2, Y5, Y5
-	VPMINSB      Y3, Y5, Y5
-	VPADDB       Y4, Y5, Y5
-	VPERMD       Y5, Y1, Y5
-	VPMADDUBSW   x04010401_8<>+0(SB), Y5, Y5
-	VPMADDWD     x00100001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSDW    X6, X5, X5
-	VPACKUSWB    X5, X5, X5
-	VMOVQ        X5, R10
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VPACKSSWB    Y5, Y4, Y4
+	VPMAXSB      Y1, Y4, Y4
+	VPMINSB      Y2, Y4, Y4
+	VPADDB       Y3, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x04010401_8<>+0(SB), Y4, Y4
+	VPMADDWD     x00100001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSDW    X5, X4, X4
+	VPACKUSWB    X4, X4, X4
+	VMOVQ        X4, R11
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R10, (DX)
+	MOVQ         R11, (DX)
 
 after_stream:
-	ADDQ $0x00000040, CX
 	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
+
+next:
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	VMOVAPS Y11, Y7
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y9
-	VDIVPS  Y9, Y5, Y5
-	VMOVUPS 32(BX)(R9*4), Y9
-	VDIVPS  Y9, Y6, Y6
-	VMOVUPS 64(BX)(R9*4), Y9
-	VDIVPS  Y9, Y7, Y7
-	VMOVUPS 96(BX)(R9*4), Y9
-	VDIVPS  Y9, Y8, Y8
+	VMOVUPS (BX)(R9*4), Y12
+	VDIVPS  Y12, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y12
+	VDIVPS  Y12, Y9, Y9
+	VMOVUPS 64(BX)(R9*4), Y12
+	VDIVPS  Y12, Y10, Y10
+	VMOVUPS 96(BX)(R9*4), Y12
+	VDIVPS  Y12, Y11, Y11
 	JMP     after_divide
 
 adjust:
-	TESTL  $0x00000008, R8
-	JZ     no_round
-	VPSRLD $0x10, Y5, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD Y9, Y5, Y5
-	VANDPS xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD $0x10, Y6, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD Y9, Y6, Y6
-	VANDPS xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD $0x10, Y7, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD Y9, Y7, Y7
-	VANDPS xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD $0x10, Y8, Y9
-	VPAND  x00000001_8<>+0(SB), Y9, Y9
-	VPADDD x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD Y9, Y8, Y8
-	VANDPS xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000008, R8
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y9
-	VADDPS  Y9, Y5, Y5
-	VMOVUPS 32(R10)(R9*4), Y9
-	VADDPS  Y9, Y6, Y6
-	VMOVUPS 64(R10)(R9*4), Y9
-	VADDPS  Y9, Y7, Y7
-	VMOVUPS 96(R10)(R9*4), Y9
-	VADDPS  Y9, Y8, Y8
-	TESTL   $0x00000008, R8
-	JZ      no_roundAgain
-	VPSRLD  $0x10, Y5, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD  Y9, Y5, Y5
-	VANDPS  xffff0000_8<>+0(SB), Y5, Y5
-	VPSRLD  $0x10, Y6, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD  Y9, Y6, Y6
-	VANDPS  xffff0000_8<>+0(SB), Y6, Y6
-	VPSRLD  $0x10, Y7, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD  Y9, Y7, Y7
-	VANDPS  xffff0000_8<>+0(SB), Y7, Y7
-	VPSRLD  $0x10, Y8, Y9
-	VPAND   x00000001_8<>+0(SB), Y9, Y9
-	VPADDD  x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD  Y9, Y8, Y8
-	VANDPS  xffff0000_8<>+0(SB), Y8, Y8
+	TESTL        $0x00000004, R8
+	JZ           no_zeroPoint
+	MOVQ         runArgs_zeros+0(AX), R11
+	VMOVUPS      (R11)(R9*4), Y12
+	VADDPS       Y12, Y8, Y8
+	VMOVUPS      32(R11)(R9*4), Y12
+	VADDPS       Y12, Y9, Y9
+	VMOVUPS      64(R11)(R9*4), Y12
+	VADDPS       Y12, Y10, Y10
+	VMOVUPS      96(R11)(R9*4), Y12
+	VADDPS       Y12, Y11, Y11
+	TESTL        $0x00000008, R8
+	JZ           no_roundAgain
+	VBROADCASTSS x47800000_1<>+0(SB), Y12
+	VMOVAPS      Y8, Y13
+	VFMSUB231PS  Y12, Y8, Y13
+	VFMSUB132PS  Y12, Y13, Y8
+	VMOVAPS      Y9, Y13
+	VFMSUB231PS  Y12, Y9, Y13
+	VFMSUB132PS  Y12, Y13, Y9
+	VMOVAPS      Y10, Y13
+	VFMSUB231PS  Y12, Y10, Y13
+	VFMSUB132PS  Y12, Y13, Y10
+	VMOVAPS      Y11, Y13
+	VFMSUB231PS  Y12, Y11, Y13
+	VFMSUB132PS  Y12, Y13, Y11
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL    $0x00000020, R8
 	JZ       no_truncate
-	VROUNDPS $0x0b, Y5, Y5
-	VROUNDPS $0x0b, Y6, Y6
-	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y9, Y9
+	VROUNDPS $0x0b, Y10, Y10
+	VROUNDPS $0x0b, Y11, Y11
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R10, (DX)
+	MOVNTIQ R11, (DX)
 	JMP     after_stream
 
 // func decodeFloat8ToF32BlockAVX2(args *byte) (sawNaN bool)
@@ -5594,69 +6081,85 @@ TEXT ·decodeFloat8ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (BX)(R10*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R11*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y8, 32(CX)
-	VMOVUPS      Y9, 64(CX)
-	VMOVUPS      Y10, 96(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y6, 32(CX)
+	VMOVUPS Y7, 64(CX)
+	VMOVUPS Y8, 96(CX)
 
 after_stream:
-	ADDQ     $0x00000080, CX
-	ADDQ     $0x00000020, DX
+	ADDQ $0x00000080, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y8, 32(CX)
-	VMOVNTPS Y9, 64(CX)
-	VMOVNTPS Y10, 96(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y6, 32(CX)
+	VMOVNTPS Y7, 64(CX)
+	VMOVNTPS Y8, 96(CX)
 	JMP      after_stream
 
 DATA xffffffff_1<>+0(SB)/4, $0xffffffff
@@ -5676,68 +6179,84 @@ TEXT ·decodeFloat8ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VMOVUPS      (BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMOVUPS      32(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y8, Y8
-	VMOVUPS      64(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMOVUPS      96(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y10, Y10
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y8, 32(CX)
-	VMOVUPS      Y9, 64(CX)
-	VMOVUPS      Y10, 96(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VMOVUPS      (BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMOVUPS      32(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y10, Y10
+	VMOVUPS      64(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMOVUPS      96(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, R9
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Y5, (CX)
+	VMOVUPS Y6, 32(CX)
+	VMOVUPS Y7, 64(CX)
+	VMOVUPS Y8, 96(CX)
 
 after_stream:
-	ADDQ     $0x00000080, CX
-	ADDQ     $0x00000020, DX
-	ADDQ     $0x00000020, R9
+	ADDQ $0x00000080, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y8, 32(CX)
-	VMOVNTPS Y9, 64(CX)
-	VMOVNTPS Y10, 96(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y6, 32(CX)
+	VMOVNTPS Y7, 64(CX)
+	VMOVNTPS Y8, 96(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToF16BlockAVX2(args *byte) (sawNaN bool)
@@ -5754,71 +6273,87 @@ TEXT ·decodeFloat8ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (BX)(R10*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R11*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	VCVTPS2PH    $0x00, Y7, X7
-	VCVTPS2PH    $0x00, Y8, X8
-	VINSERTF128  $0x01, X8, Y7, Y7
-	VCVTPS2PH    $0x00, Y9, X9
-	VCVTPS2PH    $0x00, Y10, X10
-	VINSERTF128  $0x01, X10, Y9, Y9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y9, 32(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	VCVTPS2PH   $0x00, Y5, X5
+	VCVTPS2PH   $0x00, Y6, X6
+	VINSERTF128 $0x01, X6, Y5, Y5
+	VCVTPS2PH   $0x00, Y7, X7
+	VCVTPS2PH   $0x00, Y8, X8
+	VINSERTF128 $0x01, X8, Y7, Y7
+	TESTL       $0x00000002, R8
+	JNZ         stream
+	VMOVUPS     Y5, (CX)
+	VMOVUPS     Y7, 32(CX)
 
 after_stream:
-	ADDQ     $0x00000040, CX
-	ADDQ     $0x00000020, DX
+	ADDQ $0x00000040, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y9, 32(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y7, 32(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToF16ElementAVX2(args *byte) (sawNaN bool)
@@ -5835,70 +6370,86 @@ TEXT ·decodeFloat8ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VMOVUPS      (BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMOVUPS      32(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y8, Y8
-	VMOVUPS      64(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMOVUPS      96(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y10, Y10
-	VCVTPS2PH    $0x00, Y7, X7
-	VCVTPS2PH    $0x00, Y8, X8
-	VINSERTF128  $0x01, X8, Y7, Y7
-	VCVTPS2PH    $0x00, Y9, X9
-	VCVTPS2PH    $0x00, Y10, X10
-	VINSERTF128  $0x01, X10, Y9, Y9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y9, 32(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VMOVUPS      (BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMOVUPS      32(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y10, Y10
+	VMOVUPS      64(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMOVUPS      96(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, R9
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	VCVTPS2PH   $0x00, Y5, X5
+	VCVTPS2PH   $0x00, Y6, X6
+	VINSERTF128 $0x01, X6, Y5, Y5
+	VCVTPS2PH   $0x00, Y7, X7
+	VCVTPS2PH   $0x00, Y8, X8
+	VINSERTF128 $0x01, X8, Y7, Y7
+	TESTL       $0x00000002, R8
+	JNZ         stream
+	VMOVUPS     Y5, (CX)
+	VMOVUPS     Y7, 32(CX)
 
 after_stream:
-	ADDQ     $0x00000040, CX
-	ADDQ     $0x00000020, DX
-	ADDQ     $0x00000020, R9
+	ADDQ $0x00000040, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y9, 32(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y7, 32(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToBF16BlockAVX2(args *byte) (sawNaN bool)
@@ -5915,89 +6466,105 @@ TEXT ·decodeFloat8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VBROADCASTSS (BX)(R10*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R11*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
-	VPSRLD       $0x10, Y7, Y11
-	VPAND        x00000001_8<>+0(SB), Y11, Y11
-	VPADDD       x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD       Y11, Y7, Y7
-	VPSRLD       $0x10, Y8, Y11
-	VPAND        x00000001_8<>+0(SB), Y11, Y11
-	VPADDD       x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD       Y11, Y8, Y8
-	VPSRLD       $0x10, Y7, Y7
-	VPSRLD       $0x10, Y8, Y8
-	VPACKUSDW    Y8, Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VPSRLD       $0x10, Y9, Y8
-	VPAND        x00000001_8<>+0(SB), Y8, Y8
-	VPADDD       x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPSRLD       $0x10, Y10, Y8
-	VPAND        x00000001_8<>+0(SB), Y8, Y8
-	VPADDD       x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD       Y8, Y10, Y10
-	VPSRLD       $0x10, Y9, Y9
-	VPSRLD       $0x10, Y10, Y10
-	VPACKUSDW    Y10, Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y9, 32(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VBROADCASTSS (BX)(R11*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	VPSRLD    $0x10, Y5, Y13
+	VPAND     x00000001_8<>+0(SB), Y13, Y13
+	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
+	VPADDD    Y13, Y5, Y5
+	VPSRLD    $0x10, Y6, Y13
+	VPAND     x00000001_8<>+0(SB), Y13, Y13
+	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
+	VPADDD    Y13, Y6, Y6
+	VPSRLD    $0x10, Y5, Y5
+	VPSRLD    $0x10, Y6, Y6
+	VPACKUSDW Y6, Y5, Y5
+	VPERMQ    $0xd8, Y5, Y5
+	VPSRLD    $0x10, Y7, Y6
+	VPAND     x00000001_8<>+0(SB), Y6, Y6
+	VPADDD    x00007fff_8<>+0(SB), Y7, Y7
+	VPADDD    Y6, Y7, Y7
+	VPSRLD    $0x10, Y8, Y6
+	VPAND     x00000001_8<>+0(SB), Y6, Y6
+	VPADDD    x00007fff_8<>+0(SB), Y8, Y8
+	VPADDD    Y6, Y8, Y8
+	VPSRLD    $0x10, Y7, Y7
+	VPSRLD    $0x10, Y8, Y8
+	VPACKUSDW Y8, Y7, Y7
+	VPERMQ    $0xd8, Y7, Y7
+	TESTL     $0x00000002, R8
+	JNZ       stream
+	VMOVUPS   Y5, (CX)
+	VMOVUPS   Y7, 32(CX)
 
 after_stream:
-	ADDQ     $0x00000040, CX
-	ADDQ     $0x00000020, DX
+	ADDQ $0x00000040, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y9, 32(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y7, 32(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToBF16ElementAVX2(args *byte) (sawNaN bool)
@@ -6014,132 +6581,158 @@ TEXT ·decodeFloat8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Y6
+	VMOVUPS      decodeArgs_lower+0(AX), X3
+	VBROADCASTSS xffffffff_1<>+0(SB), Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	VXORPS       Y7, Y7, Y7
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VANDPS       (DX), Y3, Y7
-	VXORPS       Y4, Y7, Y7
-	VPMINUB      Y7, Y6, Y6
-	VPMOVZXBW    (DX), Y7
-	VPMULLW      Y0, Y7, Y7
-	VPSRAW       X5, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VEXTRACTF128 $0x01, Y7, X8
-	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X8, Y8
-	VPMOVZXBW    16(DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
+	VANDPS       (DX), Y9, Y9
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
+	VXORPS       Y10, Y9, Y9
+	VPMINUB      Y9, Y4, Y4
+	VPMOVZXBW    (DX), Y9
 	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X5, Y9, Y9
+	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
 	VEXTRACTF128 $0x01, Y9, X10
 	VCVTPH2PS    X9, Y9
 	VCVTPH2PS    X10, Y10
-	VMOVUPS      (BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y7, Y7
-	VMOVUPS      32(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y8, Y8
-	VMOVUPS      64(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y9, Y9
-	VMOVUPS      96(BX)(R9*4), Y11
-	VMULPS       Y2, Y11, Y11
-	VMULPS       Y11, Y10, Y10
-	VPSRLD       $0x10, Y7, Y11
-	VPAND        x00000001_8<>+0(SB), Y11, Y11
-	VPADDD       x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD       Y11, Y7, Y7
-	VPSRLD       $0x10, Y8, Y11
-	VPAND        x00000001_8<>+0(SB), Y11, Y11
-	VPADDD       x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD       Y11, Y8, Y8
-	VPSRLD       $0x10, Y7, Y7
-	VPSRLD       $0x10, Y8, Y8
-	VPACKUSDW    Y8, Y7, Y7
-	VPERMQ       $0xd8, Y7, Y7
-	VPSRLD       $0x10, Y9, Y8
-	VPAND        x00000001_8<>+0(SB), Y8, Y8
-	VPADDD       x00007fff_8<>+0(SB), Y9, Y9
-	VPADDD       Y8, Y9, Y9
-	VPSRLD       $0x10, Y10, Y8
-	VPAND        x00000001_8<>+0(SB), Y8, Y8
-	VPADDD       x00007fff_8<>+0(SB), Y10, Y10
-	VPADDD       Y8, Y10, Y10
-	VPSRLD       $0x10, Y9, Y9
-	VPSRLD       $0x10, Y10, Y10
-	VPACKUSDW    Y10, Y9, Y9
-	VPERMQ       $0xd8, Y9, Y9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Y7, (CX)
-	VMOVUPS      Y9, 32(CX)
+	VPMOVZXBW    16(DX), Y11
+	VPMULLW      Y0, Y11, Y11
+	VPSRAW       X3, Y11, Y11
+	VANDPS       Y1, Y11, Y11
+	VEXTRACTF128 $0x01, Y11, X12
+	VCVTPH2PS    X11, Y11
+	VCVTPH2PS    X12, Y12
+	VMOVUPS      (BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y9, Y9
+	VMOVUPS      32(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y10, Y10
+	VMOVUPS      64(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y11, Y11
+	VMOVUPS      96(BX)(R9*4), Y13
+	VMULPS       Y2, Y13, Y13
+	VMULPS       Y13, Y12, Y12
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000020, R9
+	CMPQ         DI, R10
+	JE           next
+
+back:
+	VPSRLD    $0x10, Y5, Y13
+	VPAND     x00000001_8<>+0(SB), Y13, Y13
+	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
+	VPADDD    Y13, Y5, Y5
+	VPSRLD    $0x10, Y6, Y13
+	VPAND     x00000001_8<>+0(SB), Y13, Y13
+	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
+	VPADDD    Y13, Y6, Y6
+	VPSRLD    $0x10, Y5, Y5
+	VPSRLD    $0x10, Y6, Y6
+	VPACKUSDW Y6, Y5, Y5
+	VPERMQ    $0xd8, Y5, Y5
+	VPSRLD    $0x10, Y7, Y6
+	VPAND     x00000001_8<>+0(SB), Y6, Y6
+	VPADDD    x00007fff_8<>+0(SB), Y7, Y7
+	VPADDD    Y6, Y7, Y7
+	VPSRLD    $0x10, Y8, Y6
+	VPAND     x00000001_8<>+0(SB), Y6, Y6
+	VPADDD    x00007fff_8<>+0(SB), Y8, Y8
+	VPADDD    Y6, Y8, Y8
+	VPSRLD    $0x10, Y7, Y7
+	VPSRLD    $0x10, Y8, Y8
+	VPACKUSDW Y8, Y7, Y7
+	VPERMQ    $0xd8, Y7, Y7
+	TESTL     $0x00000002, R8
+	JNZ       stream
+	VMOVUPS   Y5, (CX)
+	VMOVUPS   Y7, 32(CX)
 
 after_stream:
-	ADDQ     $0x00000040, CX
-	ADDQ     $0x00000020, DX
-	ADDQ     $0x00000020, R9
+	ADDQ $0x00000040, CX
+
+next:
+	VMOVAPS  Y9, Y5
+	VMOVAPS  Y10, Y6
+	VMOVAPS  Y11, Y7
+	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
-	JG       loop
+	JG       front
+	JE       back
 	VXORPS   Y0, Y0, Y0
-	VPCMPEQB Y0, Y6, Y6
-	VPTEST   Y6, Y6
+	VPCMPEQB Y0, Y4, Y4
+	VPTEST   Y4, Y4
 	SETNE    AL
 	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 stream:
-	VMOVNTPS Y7, (CX)
-	VMOVNTPS Y9, 32(CX)
+	VMOVNTPS Y5, (CX)
+	VMOVNTPS Y7, 32(CX)
 	JMP      after_stream
 
 // func decodeInt8ToF32BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeInt8ToF32BlockAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R10
-	SHRQ       $0x20, R10
-	ADDQ       runArgs_step+0(AX), R9
 	MOVQ       R9, R11
 	SHRQ       $0x20, R11
 	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	MOVQ       R9, R12
+	SHRQ       $0x20, R12
+	ADDQ       runArgs_step+0(AX), R9
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
 
 after_divide:
+	ADDQ $0x00000020, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Y0, (CX)
@@ -6149,31 +6742,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y4
-	VSUBPS       Y4, Y0, Y0
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS (R12)(R11*4), Y4
-	VSUBPS       Y4, Y2, Y2
-	VSUBPS       Y4, Y3, Y3
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y8
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y8, Y5, Y5
+	VBROADCASTSS (R13)(R12*4), Y8
+	VSUBPS       Y8, Y6, Y6
+	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y4
-	VDIVPS       Y4, Y0, Y0
-	VDIVPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VDIVPS       Y4, Y2, Y2
-	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VDIVPS       Y8, Y4, Y4
+	VDIVPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VDIVPS       Y8, Y6, Y6
+	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
 
 stream:
@@ -6186,41 +6785,52 @@ stream:
 // func decodeInt8ToF32ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeInt8ToF32ElementAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y4
-	VMULPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VMULPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VMULPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VMULPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VMULPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VMULPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VMULPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VMULPS  Y8, Y7, Y7
 
 after_divide:
+	ADDQ $0x00000020, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Y0, (CX)
@@ -6230,36 +6840,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y4
-	VSUBPS  Y4, Y0, Y0
-	VMOVUPS 32(R10)(R9*4), Y4
-	VSUBPS  Y4, Y1, Y1
-	VMOVUPS 64(R10)(R9*4), Y4
-	VSUBPS  Y4, Y2, Y2
-	VMOVUPS 96(R10)(R9*4), Y4
-	VSUBPS  Y4, Y3, Y3
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y8
+	VSUBPS  Y8, Y4, Y4
+	VMOVUPS 32(R11)(R9*4), Y8
+	VSUBPS  Y8, Y5, Y5
+	VMOVUPS 64(R11)(R9*4), Y8
+	VSUBPS  Y8, Y6, Y6
+	VMOVUPS 96(R11)(R9*4), Y8
+	VSUBPS  Y8, Y7, Y7
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y4
-	VDIVPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VDIVPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VDIVPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VDIVPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VDIVPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VDIVPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VDIVPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VDIVPS  Y8, Y7, Y7
 	JMP     after_divide
 
 stream:
@@ -6272,45 +6887,55 @@ stream:
 // func decodeInt8ToF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
 TEXT ·decodeInt8ToF16BlockAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R10
-	SHRQ       $0x20, R10
-	ADDQ       runArgs_step+0(AX), R9
 	MOVQ       R9, R11
 	SHRQ       $0x20, R11
 	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	MOVQ       R9, R12
+	SHRQ       $0x20, R12
+	ADDQ       runArgs_step+0(AX), R9
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
 
 after_divide:
+	ADDQ $0x00000020, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y0, X0
 	VCVTPS2PH   $0x00, Y1, X1
 	VINSERTF128 $0x01, X1, Y0, Y0
@@ -6324,31 +6949,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y4
-	VSUBPS       Y4, Y0, Y0
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS (R12)(R11*4), Y4
-	VSUBPS       Y4, Y2, Y2
-	VSUBPS       Y4, Y3, Y3
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y8
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y8, Y5, Y5
+	VBROADCASTSS (R13)(R12*4), Y8
+	VSUBPS       Y8, Y6, Y6
+	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y4
-	VDIVPS       Y4, Y0, Y0
-	VDIVPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VDIVPS       Y4, Y2, Y2
-	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VDIVPS       Y8, Y4, Y4
+	VDIVPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VDIVPS       Y8, Y6, Y6
+	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
 
 stream:
@@ -6359,41 +6990,52 @@ stream:
 // func decodeInt8ToF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
 TEXT ·decodeInt8ToF16ElementAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y4
-	VMULPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VMULPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VMULPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VMULPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VMULPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VMULPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VMULPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VMULPS  Y8, Y7, Y7
 
 after_divide:
+	ADDQ $0x00000020, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y0, X0
 	VCVTPS2PH   $0x00, Y1, X1
 	VINSERTF128 $0x01, X1, Y0, Y0
@@ -6407,36 +7049,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y4
-	VSUBPS  Y4, Y0, Y0
-	VMOVUPS 32(R10)(R9*4), Y4
-	VSUBPS  Y4, Y1, Y1
-	VMOVUPS 64(R10)(R9*4), Y4
-	VSUBPS  Y4, Y2, Y2
-	VMOVUPS 96(R10)(R9*4), Y4
-	VSUBPS  Y4, Y3, Y3
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y8
+	VSUBPS  Y8, Y4, Y4
+	VMOVUPS 32(R11)(R9*4), Y8
+	VSUBPS  Y8, Y5, Y5
+	VMOVUPS 64(R11)(R9*4), Y8
+	VSUBPS  Y8, Y6, Y6
+	VMOVUPS 96(R11)(R9*4), Y8
+	VSUBPS  Y8, Y7, Y7
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y4
-	VDIVPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VDIVPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VDIVPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VDIVPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VDIVPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VDIVPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VDIVPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VDIVPS  Y8, Y7, Y7
 	JMP     after_divide
 
 stream:
@@ -6447,53 +7094,63 @@ stream:
 // func decodeInt8ToBF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeInt8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R10
-	SHRQ       $0x20, R10
-	ADDQ       runArgs_step+0(AX), R9
 	MOVQ       R9, R11
 	SHRQ       $0x20, R11
 	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	MOVQ       R9, R12
+	SHRQ       $0x20, R12
+	ADDQ       runArgs_step+0(AX), R9
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VMULPS       Y8, Y4, Y4
+	VMULPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VMULPS       Y8, Y6, Y6
+	VMULPS       Y8, Y7, Y7
 
 after_divide:
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
+	ADDQ $0x00000020, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y0, Y8
+	VPAND     x00000001_8<>+0(SB), Y8, Y8
 	VPADDD    x00007fff_8<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
+	VPADDD    Y8, Y0, Y0
+	VPSRLD    $0x10, Y1, Y8
+	VPAND     x00000001_8<>+0(SB), Y8, Y8
 	VPADDD    x00007fff_8<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
+	VPADDD    Y8, Y1, Y1
 	VPSRLD    $0x10, Y0, Y0
 	VPSRLD    $0x10, Y1, Y1
 	VPACKUSDW Y1, Y0, Y0
@@ -6517,31 +7174,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000020, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y4
-	VSUBPS       Y4, Y0, Y0
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS (R12)(R11*4), Y4
-	VSUBPS       Y4, Y2, Y2
-	VSUBPS       Y4, Y3, Y3
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y8
+	VSUBPS       Y8, Y4, Y4
+	VSUBPS       Y8, Y5, Y5
+	VBROADCASTSS (R13)(R12*4), Y8
+	VSUBPS       Y8, Y6, Y6
+	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y4
-	VDIVPS       Y4, Y0, Y0
-	VDIVPS       Y4, Y1, Y1
-	VBROADCASTSS (BX)(R11*4), Y4
-	VDIVPS       Y4, Y2, Y2
-	VDIVPS       Y4, Y3, Y3
+	VBROADCASTSS (BX)(R11*4), Y8
+	VDIVPS       Y8, Y4, Y4
+	VDIVPS       Y8, Y5, Y5
+	VBROADCASTSS (BX)(R12*4), Y8
+	VDIVPS       Y8, Y6, Y6
+	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
 
 stream:
@@ -6552,49 +7215,60 @@ stream:
 // func decodeInt8ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
 TEXT ·decodeInt8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
-	MOVQ args+0(FP), AX
-	MOVQ runArgs_dense+0(AX), CX
-	MOVQ runArgs_codes+0(AX), DX
-	MOVQ runArgs_factors+0(AX), BX
-	MOVQ runArgs_ahead+0(AX), SI
-	MOVQ runArgs_count+0(AX), DI
-	MOVL runArgs_flags+0(AX), R8
-	XORQ R9, R9
+	MOVQ   args+0(FP), AX
+	MOVQ   runArgs_dense+0(AX), CX
+	MOVQ   runArgs_codes+0(AX), DX
+	MOVQ   runArgs_factors+0(AX), BX
+	MOVQ   runArgs_ahead+0(AX), SI
+	MOVQ   runArgs_count+0(AX), DI
+	MOVL   runArgs_flags+0(AX), R8
+	XORQ   R9, R9
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0 (DX)(SI*1)
-	VPMOVSXBD  (DX), Y0
-	VCVTDQ2PS  Y0, Y0
-	VPMOVSXBD  8(DX), Y1
-	VCVTDQ2PS  Y1, Y1
-	VPMOVSXBD  16(DX), Y2
-	VCVTDQ2PS  Y2, Y2
-	VPMOVSXBD  24(DX), Y3
-	VCVTDQ2PS  Y3, Y3
+	VPMOVSXBD  (DX), Y4
+	VCVTDQ2PS  Y4, Y4
+	VPMOVSXBD  8(DX), Y5
+	VCVTDQ2PS  Y5, Y5
+	VPMOVSXBD  16(DX), Y6
+	VCVTDQ2PS  Y6, Y6
+	VPMOVSXBD  24(DX), Y7
+	VCVTDQ2PS  Y7, Y7
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y4
-	VMULPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VMULPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VMULPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VMULPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VMULPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VMULPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VMULPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VMULPS  Y8, Y7, Y7
 
 after_divide:
-	VPSRLD    $0x10, Y0, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
+	ADDQ $0x00000020, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y0, Y8
+	VPAND     x00000001_8<>+0(SB), Y8, Y8
 	VPADDD    x00007fff_8<>+0(SB), Y0, Y0
-	VPADDD    Y4, Y0, Y0
-	VPSRLD    $0x10, Y1, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
+	VPADDD    Y8, Y0, Y0
+	VPSRLD    $0x10, Y1, Y8
+	VPAND     x00000001_8<>+0(SB), Y8, Y8
 	VPADDD    x00007fff_8<>+0(SB), Y1, Y1
-	VPADDD    Y4, Y1, Y1
+	VPADDD    Y8, Y1, Y1
 	VPSRLD    $0x10, Y0, Y0
 	VPSRLD    $0x10, Y1, Y1
 	VPACKUSDW Y1, Y0, Y0
@@ -6618,36 +7292,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y4, Y0
+	VMOVAPS Y5, Y1
+	VMOVAPS Y6, Y2
+	VMOVAPS Y7, Y3
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y4
-	VSUBPS  Y4, Y0, Y0
-	VMOVUPS 32(R10)(R9*4), Y4
-	VSUBPS  Y4, Y1, Y1
-	VMOVUPS 64(R10)(R9*4), Y4
-	VSUBPS  Y4, Y2, Y2
-	VMOVUPS 96(R10)(R9*4), Y4
-	VSUBPS  Y4, Y3, Y3
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y8
+	VSUBPS  Y8, Y4, Y4
+	VMOVUPS 32(R11)(R9*4), Y8
+	VSUBPS  Y8, Y5, Y5
+	VMOVUPS 64(R11)(R9*4), Y8
+	VSUBPS  Y8, Y6, Y6
+	VMOVUPS 96(R11)(R9*4), Y8
+	VSUBPS  Y8, Y7, Y7
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y4
-	VDIVPS  Y4, Y0, Y0
-	VMOVUPS 32(BX)(R9*4), Y4
-	VDIVPS  Y4, Y1, Y1
-	VMOVUPS 64(BX)(R9*4), Y4
-	VDIVPS  Y4, Y2, Y2
-	VMOVUPS 96(BX)(R9*4), Y4
-	VDIVPS  Y4, Y3, Y3
+	VMOVUPS (BX)(R9*4), Y8
+	VDIVPS  Y8, Y4, Y4
+	VMOVUPS 32(BX)(R9*4), Y8
+	VDIVPS  Y8, Y5, Y5
+	VMOVUPS 64(BX)(R9*4), Y8
+	VDIVPS  Y8, Y6, Y6
+	VMOVUPS 96(BX)(R9*4), Y8
+	VDIVPS  Y8, Y7, Y7
 	JMP     after_divide
 
 stream:
@@ -6669,81 +7348,97 @@ TEXT ·decodeTable4ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y4, Y4
-	VMULPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y8, Y8
+	VMULPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000010, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y4, (CX)
-	VMOVUPS Y3, 32(CX)
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	VMOVUPS Y5, 64(CX)
 	VMOVUPS Y6, 96(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y4, Y4
-	VSUBPS       Y7, Y3, Y3
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y8, Y8
+	VSUBPS       Y11, Y7, Y7
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y4, Y4
-	VDIVPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y8, Y8
+	VDIVPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
-	VMOVNTPS Y3, 32(CX)
+	VMOVNTPS Y3, (CX)
+	VMOVNTPS Y4, 32(CX)
 	VMOVNTPS Y5, 64(CX)
 	VMOVNTPS Y6, 96(CX)
 	JMP      after_stream
@@ -6765,82 +7460,98 @@ TEXT ·decodeTable4ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y4, (CX)
-	VMOVUPS Y3, 32(CX)
+	VMOVUPS Y3, (CX)
+	VMOVUPS Y4, 32(CX)
 	VMOVUPS Y5, 64(CX)
 	VMOVUPS Y6, 96(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
-	VMOVNTPS Y3, 32(CX)
+	VMOVNTPS Y3, (CX)
+	VMOVNTPS Y4, 32(CX)
 	VMOVNTPS Y5, 64(CX)
 	VMOVNTPS Y6, 96(CX)
 	JMP      after_stream
@@ -6859,84 +7570,100 @@ TEXT ·decodeTable4ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y4, Y4
-	VMULPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y8, Y8
+	VMULPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	VCVTPS2PH   $0x00, Y4, X4
+	ADDQ $0x00000010, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y3, X3
-	VINSERTF128 $0x01, X3, Y4, Y4
+	VCVTPS2PH   $0x00, Y4, X4
+	VINSERTF128 $0x01, X4, Y3, Y3
 	VCVTPS2PH   $0x00, Y5, X5
 	VCVTPS2PH   $0x00, Y6, X6
 	VINSERTF128 $0x01, X6, Y5, Y5
 	TESTL       $0x00000002, R8
 	JNZ         stream
-	VMOVUPS     Y4, (CX)
+	VMOVUPS     Y3, (CX)
 	VMOVUPS     Y5, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y4, Y4
-	VSUBPS       Y7, Y3, Y3
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y8, Y8
+	VSUBPS       Y11, Y7, Y7
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y4, Y4
-	VDIVPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y8, Y8
+	VDIVPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
+	VMOVNTPS Y3, (CX)
 	VMOVNTPS Y5, 32(CX)
 	JMP      after_stream
 
@@ -6954,85 +7681,101 @@ TEXT ·decodeTable4ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
-	VCVTPS2PH   $0x00, Y4, X4
+	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y3, X3
-	VINSERTF128 $0x01, X3, Y4, Y4
+	VCVTPS2PH   $0x00, Y4, X4
+	VINSERTF128 $0x01, X4, Y3, Y3
 	VCVTPS2PH   $0x00, Y5, X5
 	VCVTPS2PH   $0x00, Y6, X6
 	VINSERTF128 $0x01, X6, Y5, Y5
 	TESTL       $0x00000002, R8
 	JNZ         stream
-	VMOVUPS     Y4, (CX)
+	VMOVUPS     Y3, (CX)
 	VMOVUPS     Y5, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
+	VMOVNTPS Y3, (CX)
 	VMOVNTPS Y5, 32(CX)
 	JMP      after_stream
 
@@ -7050,102 +7793,118 @@ TEXT ·decodeTable4ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y4, Y4
-	VMULPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y8, Y8
+	VMULPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	VPSRLD    $0x10, Y4, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
-	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
-	VPADDD    Y7, Y4, Y4
-	VPSRLD    $0x10, Y3, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	ADDQ $0x00000010, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y3, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y3, Y3
-	VPADDD    Y7, Y3, Y3
-	VPSRLD    $0x10, Y4, Y4
+	VPADDD    Y11, Y3, Y3
+	VPSRLD    $0x10, Y4, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
+	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
+	VPADDD    Y11, Y4, Y4
 	VPSRLD    $0x10, Y3, Y3
-	VPACKUSDW Y3, Y4, Y4
-	VPERMQ    $0xd8, Y4, Y4
-	VPSRLD    $0x10, Y5, Y3
-	VPAND     x00000001_8<>+0(SB), Y3, Y3
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y3, Y3
+	VPERMQ    $0xd8, Y3, Y3
+	VPSRLD    $0x10, Y5, Y4
+	VPAND     x00000001_8<>+0(SB), Y4, Y4
 	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD    Y3, Y5, Y5
-	VPSRLD    $0x10, Y6, Y3
-	VPAND     x00000001_8<>+0(SB), Y3, Y3
+	VPADDD    Y4, Y5, Y5
+	VPSRLD    $0x10, Y6, Y4
+	VPAND     x00000001_8<>+0(SB), Y4, Y4
 	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD    Y3, Y6, Y6
+	VPADDD    Y4, Y6, Y6
 	VPSRLD    $0x10, Y5, Y5
 	VPSRLD    $0x10, Y6, Y6
 	VPACKUSDW Y6, Y5, Y5
 	VPERMQ    $0xd8, Y5, Y5
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (CX)
+	VMOVUPS   Y3, (CX)
 	VMOVUPS   Y5, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000010, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y4, Y4
-	VSUBPS       Y7, Y3, Y3
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y8, Y8
+	VSUBPS       Y11, Y7, Y7
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y4, Y4
-	VDIVPS       Y7, Y3, Y3
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y8, Y8
+	VDIVPS       Y11, Y7, Y7
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
+	VMOVNTPS Y3, (CX)
 	VMOVNTPS Y5, 32(CX)
 	JMP      after_stream
 
@@ -7163,103 +7922,119 @@ TEXT ·decodeTable4ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y3, Y3, Y3
+	VXORPS         Y4, Y4, Y4
+	VXORPS         Y5, Y5, Y5
+	VXORPS         Y6, Y6, Y6
+	MOVQ           runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VPMOVZXBW    (DX), Y3
-	VPSLLW       $0x04, Y3, Y4
-	VORPS        Y4, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSHUFB      Y3, Y0, Y3
-	VPUNPCKLBW   Y3, Y2, Y4
-	VEXTRACTF128 $0x01, Y4, X5
-	VCVTPH2PS    X4, Y4
-	VCVTPH2PS    X5, Y5
-	VPUNPCKHBW   Y3, Y2, Y3
-	VEXTRACTF128 $0x01, Y3, X6
-	VCVTPH2PS    X3, Y3
-	VCVTPH2PS    X6, Y6
+	VPMOVZXBW    (DX), Y7
+	VPSLLW       $0x04, Y7, Y8
+	VORPS        Y8, Y7, Y7
+	VANDPS       Y1, Y7, Y7
+	VPSHUFB      Y7, Y0, Y7
+	VPUNPCKLBW   Y7, Y2, Y8
+	VEXTRACTF128 $0x01, Y8, X9
+	VCVTPH2PS    X8, Y8
+	VCVTPH2PS    X9, Y9
+	VPUNPCKHBW   Y7, Y2, Y7
+	VEXTRACTF128 $0x01, Y7, X10
+	VCVTPH2PS    X7, Y7
+	VCVTPH2PS    X10, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
-	VPSRLD    $0x10, Y4, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
-	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
-	VPADDD    Y7, Y4, Y4
-	VPSRLD    $0x10, Y3, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y3, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y3, Y3
-	VPADDD    Y7, Y3, Y3
-	VPSRLD    $0x10, Y4, Y4
+	VPADDD    Y11, Y3, Y3
+	VPSRLD    $0x10, Y4, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
+	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
+	VPADDD    Y11, Y4, Y4
 	VPSRLD    $0x10, Y3, Y3
-	VPACKUSDW Y3, Y4, Y4
-	VPERMQ    $0xd8, Y4, Y4
-	VPSRLD    $0x10, Y5, Y3
-	VPAND     x00000001_8<>+0(SB), Y3, Y3
+	VPSRLD    $0x10, Y4, Y4
+	VPACKUSDW Y4, Y3, Y3
+	VPERMQ    $0xd8, Y3, Y3
+	VPSRLD    $0x10, Y5, Y4
+	VPAND     x00000001_8<>+0(SB), Y4, Y4
 	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD    Y3, Y5, Y5
-	VPSRLD    $0x10, Y6, Y3
-	VPAND     x00000001_8<>+0(SB), Y3, Y3
+	VPADDD    Y4, Y5, Y5
+	VPSRLD    $0x10, Y6, Y4
+	VPAND     x00000001_8<>+0(SB), Y4, Y4
 	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD    Y3, Y6, Y6
+	VPADDD    Y4, Y6, Y6
 	VPSRLD    $0x10, Y5, Y5
 	VPSRLD    $0x10, Y6, Y6
 	VPACKUSDW Y6, Y5, Y5
 	VPERMQ    $0xd8, Y5, Y5
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Y4, (CX)
+	VMOVUPS   Y3, (CX)
 	VMOVUPS   Y5, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y8, Y3
+	VMOVAPS Y7, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:
-	VMOVNTPS Y4, (CX)
+	VMOVNTPS Y3, (CX)
 	VMOVNTPS Y5, 32(CX)
 	JMP      after_stream
 
@@ -7277,41 +8052,51 @@ TEXT ·decodeTable2ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y3, Y3
-	VMULPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000008, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Y3, (CX)
@@ -7321,31 +8106,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y3, Y3
-	VSUBPS       Y7, Y4, Y4
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y7, Y7
+	VSUBPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y3, Y3
-	VDIVPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
@@ -7389,37 +8180,48 @@ TEXT ·decodeTable2ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000008, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Y3, (CX)
@@ -7429,36 +8231,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000080, CX
-	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:
@@ -7482,41 +8289,51 @@ TEXT ·decodeTable2ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y3, Y3
-	VMULPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000008, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y3, X3
 	VCVTPS2PH   $0x00, Y4, X4
 	VINSERTF128 $0x01, X4, Y3, Y3
@@ -7530,31 +8347,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y3, Y3
-	VSUBPS       Y7, Y4, Y4
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y7, Y7
+	VSUBPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y3, Y3
-	VDIVPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
@@ -7576,37 +8399,48 @@ TEXT ·decodeTable2ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
+	ADDQ $0x00000008, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
 	VCVTPS2PH   $0x00, Y3, X3
 	VCVTPS2PH   $0x00, Y4, X4
 	VINSERTF128 $0x01, X4, Y3, Y3
@@ -7620,36 +8454,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:
@@ -7671,49 +8510,59 @@ TEXT ·decodeTable2ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R10
-	SHRQ         $0x20, R10
-	ADDQ         runArgs_step+0(AX), R9
 	MOVQ         R9, R11
 	SHRQ         $0x20, R11
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	MOVQ         R9, R12
+	SHRQ         $0x20, R12
+	ADDQ         runArgs_step+0(AX), R9
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R10*4), Y7
-	VMULPS       Y7, Y3, Y3
-	VMULPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VMULPS       Y7, Y5, Y5
-	VMULPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VMULPS       Y11, Y7, Y7
+	VMULPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VMULPS       Y11, Y9, Y9
+	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	VPSRLD    $0x10, Y3, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	ADDQ $0x00000008, DX
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y3, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y3, Y3
-	VPADDD    Y7, Y3, Y3
-	VPSRLD    $0x10, Y4, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	VPADDD    Y11, Y3, Y3
+	VPSRLD    $0x10, Y4, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
-	VPADDD    Y7, Y4, Y4
+	VPADDD    Y11, Y4, Y4
 	VPSRLD    $0x10, Y3, Y3
 	VPSRLD    $0x10, Y4, Y4
 	VPACKUSDW Y4, Y3, Y3
@@ -7737,31 +8586,37 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000008, DX
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R12
-	VBROADCASTSS (R12)(R10*4), Y7
-	VSUBPS       Y7, Y3, Y3
-	VSUBPS       Y7, Y4, Y4
-	VBROADCASTSS (R12)(R11*4), Y7
-	VSUBPS       Y7, Y5, Y5
-	VSUBPS       Y7, Y6, Y6
+	MOVQ         runArgs_zeros+0(AX), R13
+	VBROADCASTSS (R13)(R11*4), Y11
+	VSUBPS       Y11, Y7, Y7
+	VSUBPS       Y11, Y8, Y8
+	VBROADCASTSS (R13)(R12*4), Y11
+	VSUBPS       Y11, Y9, Y9
+	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R10*4), Y7
-	VDIVPS       Y7, Y3, Y3
-	VDIVPS       Y7, Y4, Y4
-	VBROADCASTSS (BX)(R11*4), Y7
-	VDIVPS       Y7, Y5, Y5
-	VDIVPS       Y7, Y6, Y6
+	VBROADCASTSS (BX)(R11*4), Y11
+	VDIVPS       Y11, Y7, Y7
+	VDIVPS       Y11, Y8, Y8
+	VBROADCASTSS (BX)(R12*4), Y11
+	VDIVPS       Y11, Y9, Y9
+	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 stream:
@@ -7783,45 +8638,56 @@ TEXT ·decodeTable2ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
+	VXORPS  Y3, Y3, Y3
+	VXORPS  Y4, Y4, Y4
+	VXORPS  Y5, Y5, Y5
+	VXORPS  Y6, Y6, Y6
+	MOVQ    runArgs_count+0(AX), R10
 
-loop:
+front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS (DX), Y3
-	VPSRLVD      Y1, Y3, Y3
-	VPERMILPS    Y3, Y0, Y3
-	VBROADCASTSS (DX), Y4
-	VPSRLVD      Y2, Y4, Y4
-	VPERMILPS    Y4, Y0, Y4
-	VBROADCASTSS 4(DX), Y5
-	VPSRLVD      Y1, Y5, Y5
-	VPERMILPS    Y5, Y0, Y5
-	VBROADCASTSS 4(DX), Y6
-	VPSRLVD      Y2, Y6, Y6
-	VPERMILPS    Y6, Y0, Y6
+	VBROADCASTSS (DX), Y7
+	VPSRLVD      Y1, Y7, Y7
+	VPERMILPS    Y7, Y0, Y7
+	VBROADCASTSS (DX), Y8
+	VPSRLVD      Y2, Y8, Y8
+	VPERMILPS    Y8, Y0, Y8
+	VBROADCASTSS 4(DX), Y9
+	VPSRLVD      Y1, Y9, Y9
+	VPERMILPS    Y9, Y0, Y9
+	VBROADCASTSS 4(DX), Y10
+	VPSRLVD      Y2, Y10, Y10
+	VPERMILPS    Y10, Y0, Y10
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL   $0x00000001, R8
 	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y7
-	VMULPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VMULPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VMULPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VMULPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VMULPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VMULPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VMULPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VMULPS  Y11, Y10, Y10
 
 after_divide:
-	VPSRLD    $0x10, Y3, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	ADDQ $0x00000008, DX
+	ADDQ $0x00000020, R9
+	CMPQ DI, R10
+	JE   next
+
+back:
+	VPSRLD    $0x10, Y3, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y3, Y3
-	VPADDD    Y7, Y3, Y3
-	VPSRLD    $0x10, Y4, Y7
-	VPAND     x00000001_8<>+0(SB), Y7, Y7
+	VPADDD    Y11, Y3, Y3
+	VPSRLD    $0x10, Y4, Y11
+	VPAND     x00000001_8<>+0(SB), Y11, Y11
 	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
-	VPADDD    Y7, Y4, Y4
+	VPADDD    Y11, Y4, Y4
 	VPSRLD    $0x10, Y3, Y3
 	VPSRLD    $0x10, Y4, Y4
 	VPACKUSDW Y4, Y3, Y3
@@ -7845,36 +8711,41 @@ after_divide:
 
 after_stream:
 	ADDQ $0x00000040, CX
-	ADDQ $0x00000008, DX
-	ADDQ $0x00000020, R9
-	SUBQ $0x00000020, DI
-	JG   loop
-	XORB AL, AL
-	MOVB AL, sawNaN+8(FP)
+
+next:
+	VMOVAPS Y7, Y3
+	VMOVAPS Y8, Y4
+	VMOVAPS Y9, Y5
+	VMOVAPS Y10, Y6
+	SUBQ    $0x00000020, DI
+	JG      front
+	JE      back
+	XORB    AL, AL
+	MOVB    AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R10
-	VMOVUPS (R10)(R9*4), Y7
-	VSUBPS  Y7, Y3, Y3
-	VMOVUPS 32(R10)(R9*4), Y7
-	VSUBPS  Y7, Y4, Y4
-	VMOVUPS 64(R10)(R9*4), Y7
-	VSUBPS  Y7, Y5, Y5
-	VMOVUPS 96(R10)(R9*4), Y7
-	VSUBPS  Y7, Y6, Y6
+	MOVQ    runArgs_zeros+0(AX), R11
+	VMOVUPS (R11)(R9*4), Y11
+	VSUBPS  Y11, Y7, Y7
+	VMOVUPS 32(R11)(R9*4), Y11
+	VSUBPS  Y11, Y8, Y8
+	VMOVUPS 64(R11)(R9*4), Y11
+	VSUBPS  Y11, Y9, Y9
+	VMOVUPS 96(R11)(R9*4), Y11
+	VSUBPS  Y11, Y10, Y10
 	JMP     after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y7
-	VDIVPS  Y7, Y3, Y3
-	VMOVUPS 32(BX)(R9*4), Y7
-	VDIVPS  Y7, Y4, Y4
-	VMOVUPS 64(BX)(R9*4), Y7
-	VDIVPS  Y7, Y5, Y5
-	VMOVUPS 96(BX)(R9*4), Y7
-	VDIVPS  Y7, Y6, Y6
+	VMOVUPS (BX)(R9*4), Y11
+	VDIVPS  Y11, Y7, Y7
+	VMOVUPS 32(BX)(R9*4), Y11
+	VDIVPS  Y11, Y8, Y8
+	VMOVUPS 64(BX)(R9*4), Y11
+	VDIVPS  Y11, Y9, Y9
+	VMOVUPS 96(BX)(R9*4), Y11
+	VDIVPS  Y11, Y10, Y10
 	JMP     after_divide
 
 stream:

@@ -101,6 +101,27 @@ func TestEncodeMatchesTwinAtEveryBoundary(t *testing.T) {
 	})
 }
 
+// Scaling 1 by a factor puts any float32 before the rounding to BF16.
+func TestEncodeRoundsToBF16AsTheTwinDoes(t *testing.T) {
+	var factors []float32
+	for _, exponent := range []uint32{0, 1, 17, 120, 127, 133} {
+		for top := range uint32(1 << 7) {
+			for _, low := range []uint32{0, 1, 0x7FFF, 0x8000, 0x8001, 0xFF7F, 0xFF80, 0xFFFF} {
+				factor := math.Float32frombits(exponent<<23 | top<<16 | low)
+				factors = append(factors, factor, -factor)
+			}
+		}
+	}
+	ones := denseOf(dtype.BF16, floats(len(factors), func() float32 { return 1 }))
+	eachVectorSet(t, func(t *testing.T, f *fixture) {
+		for _, to := range []dtype.Type{dtype.E4M3FN, dtype.E2M1, dtype.Int8} {
+			for _, plusZero := range []bool{false, true} {
+				checkEncode(t, f, Encoding{From: dtype.BF16, To: to, Round: true, PlusZero: plusZero}, Run{Dense: ones, Factors: factors, Span: 1})
+			}
+		}
+	})
+}
+
 func checkDecode(t *testing.T, f *fixture, decoding Decoding, r Run, n int, wantAssembly bool) {
 	t.Helper()
 	decoder := new(Decoder)

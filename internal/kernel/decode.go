@@ -119,13 +119,13 @@ func (d *Decoder) Decode(r *Run) bool {
 		p := d.next(r, start)
 		body := p.count & -s.group
 		if body > 0 {
-			d.aimAtBody(&d.args.runArgs, r, &p, body)
+			d.aimAtBody(&d.args.runArgs, r, p, body)
 			d.args.flags = d.flags | streamFlag(d.decoding.Stream, s, d.args.dense)
 			sawNaN = kernels[p.form](&d.args)
 		}
 		if tail := p.count - body; tail > 0 {
 			d.args.flags = d.flags
-			d.aimAtTail(&d.args.runArgs, &p, body, s.group)
+			d.aimAtTail(&d.args.runArgs, p, body, s.group)
 			clear(d.codes[:])
 			copy(d.codes[:d.codeBytes(tail)], r.Codes[(start+body)>>d.packing:])
 			sawNaN = kernels[p.form](&d.args) || sawNaN

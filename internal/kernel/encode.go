@@ -123,13 +123,13 @@ func (e *Encoder) Encode(r *Run) bool {
 		p := e.next(r, start)
 		body := p.count & -s.group
 		if body > 0 {
-			e.aimAtBody(&e.args.runArgs, r, &p, body)
+			e.aimAtBody(&e.args.runArgs, r, p, body)
 			e.args.flags = e.flags | streamFlag(e.encoding.Stream, s, e.args.codes)
 			kernels[p.form](&e.args)
 		}
 		if tail := p.count - body; tail > 0 {
 			e.args.flags = e.flags
-			e.aimAtTail(&e.args.runArgs, &p, body, s.group)
+			e.aimAtTail(&e.args.runArgs, p, body, s.group)
 			copy(e.dense[:tail*e.size], r.Dense[(start+body)*e.size:])
 			kernels[p.form](&e.args)
 			copy(r.Codes[(start+body)>>e.packing:], e.codes[:e.codeBytes(tail)])

@@ -71,13 +71,17 @@ func Peak(src []byte, t dtype.Type, side Side) float32 {
 		}
 		src = src[len(part):]
 	}
+	return valueOf(peak, t)
+}
+
+func valueOf(bits uint32, t dtype.Type) float32 {
 	switch t {
 	case dtype.F32:
-		return math.Float32frombits(peak)
+		return math.Float32frombits(bits)
 	case dtype.BF16:
-		return dtype.BFloat16(peak).Float32()
+		return dtype.BFloat16(bits).Float32()
 	default:
-		return dtype.Float16(peak).Float32()
+		return dtype.Float16(bits).Float32()
 	}
 }
 
@@ -121,15 +125,23 @@ func BlockPeaks(dst []float32, src []byte, t dtype.Type, span int, side Side) {
 	blockSize := span * (t.Bits() / 8)
 	index, operand := side.form(t)
 	s := fitting(blockSize & -blockSize)
-	done := 0
+	touch(nil, src)
+	done, whole := 0, len(dst)
+	if whole*blockSize > len(src) {
+		whole = len(src) / blockSize
+	}
 	if kernel := s.blockPeaks[denseIndex(t)][index]; kernel != nil && blockSize < longBlock {
-		touch(nil, src)
-		whole, batch := min(len(dst), len(src)/blockSize), s.vector/4
+		batch := s.vector / 4
 		for whole >= batch && done < whole {
 			done = min(done, whole-batch) // the last batch overlaps the one before
 			count := min(whole-done, maxCall/64) & -batch
 			kernel(&dst[done], &src[done*blockSize], count, blockSize, operand)
 			done += count
+		}
+	}
+	if kernel := fitting(blockSize).peak[denseIndex(t)][index]; kernel != nil && blockSize <= 2*maxCall {
+		for ; done < whole; done++ {
+			dst[done] = valueOf(kernel(&src[done*blockSize], blockSize, operand), t)
 		}
 	}
 	for i := done; i < len(dst); i++ {

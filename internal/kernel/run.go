@@ -52,6 +52,7 @@ const (
 type stepper struct {
 	size    int  // bytes in a dense element
 	packing uint // log2 of the codes in a byte
+	piece   piece
 	factors [spreadCount]float32
 	zeros   [spreadCount]float32
 	dense   [4 * maxGroup]byte
@@ -81,13 +82,15 @@ func (s *stepper) check(r *Run, zeroPoints bool) {
 }
 
 // next returns the piece that begins at element start, which is 0 or the end of the last one.
-func (s *stepper) next(r *Run, start int) piece {
+func (s *stepper) next(r *Run, start int) *piece {
 	left := s.elements(r) - start
 	block, within := 0, start
 	if start >= r.Span {
 		block, within = start/r.Span, start%r.Span
 	}
-	p := piece{start: start, factors: r.Factors[block:], zeros: r.Factors[block:]}
+	p := &s.piece // set field by field: copying a whole piece stalls on its fresh stores
+	p.start, p.form, p.step = start, perBlock, 0
+	p.factors, p.zeros = r.Factors[block:], r.Factors[block:]
 	if r.Zeros != nil {
 		p.zeros = r.Zeros[block:]
 	}

@@ -38,13 +38,13 @@ func (r *run) decode(kind decodeKind, d dense) {
 	if kind == float8Codes {
 		scaled, epilogue = r.floatScaler(sawNaN)
 	}
-	r.begin(r.codes, 1)
-	var registers []reg.Register
-	for _, v := range narrow(scaled()) {
-		registers = append(registers, v)
-	}
-	r.store(r.dense, registers...)
-	r.end(d, kind.bits, func() {
+	r.loop(r.codeStream(kind.bits), r.denseStream(d), scaled, func(values []vec) {
+		var registers []reg.Register
+		for _, v := range narrow(values) {
+			registers = append(registers, v)
+		}
+		r.store(r.dense, registers...)
+	}, func() {
 		epilogue()
 		r.Store(sawNaN, r.ReturnIndex(0))
 	})
@@ -142,12 +142,12 @@ func (r *run) widenF16(halves vec) []vec {
 // floatScaler decodes by way of F16, as decodeArgs describes.
 func (r *run) floatScaler(sawNaN operand.Op) (scaled func() []vec, epilogue func()) {
 	raise, fields, gain := r.broadcast(r.field("raise")), r.broadcast(r.field("fields")), r.broadcast(r.field("gain"))
-	nanMask, nanCode, lower := r.broadcast(r.field("nanMask")), r.broadcast(r.field("nanCode")), r.XMM()
+	nanMask, nanCode, lower := r.rareField(r.field("nanMask")), r.rareField(r.field("nanCode")), r.XMM()
 	r.VMOVUPS(r.field("lower"), lower)
 	nearest := r.splat(0xFFFFFFFF) // a byte falls to 0 on meeting a NaN
 	scaled = func() (values []vec) {
-		distance := r.apply(r.VANDPS, nanMask, at(r.codes, 0))
-		r.VXORPS(nanCode, distance, distance)
+		distance := r.apply(r.VANDPS, nanMask(), at(r.codes, 0))
+		r.VXORPS(nanCode(), distance, distance)
 		r.VPMINUB(distance, nearest, nearest)
 		for i := range 2 {
 			halves := r.vec()

@@ -205,7 +205,7 @@ func (g *generator) e8m0Loader() func(from mem, i int) vec {
 }
 
 func (g *generator) e8m0Narrower() func(values []vec) []vec {
-	order := g.packOrder()
+	order := g.load(g.packOrder())
 	return func(values []vec) []vec {
 		for _, v := range values {
 			g.VPADDD(v, v, v)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/mmcloughlin/avo/reg"
@@ -33,60 +34,91 @@ func (g *generator) encodeKernels() {
 
 func (r *run) encode(d dense, kind encodeKind) {
 	load, order, pack := r.loader(d), r.packOrder(), r.packer(kind.bits)
-	var round func(vec)
-	if d != f32 {
-		round = r.rounder(d)
-	}
 	var toCodes func([]vec) vec
 	if kind.integer {
 		toCodes = r.integerCoder()
 	} else {
 		toCodes = r.floatCoder(kind.bits)
 	}
+	r.loop(r.denseStream(d), r.codeStream(kind.bits), func() []vec {
+		values := r.loadGroup(load, at(r.dense, 0))
+		r.scale(values)
+		r.branch("adjust", flagRound|flagPlusZero|flagZeroPoint|flagTruncate, nil, func() { r.adjust(values, d, kind) })
+		return values
+	}, func(values []vec) {
+		codes := toCodes(values)
+		r.VPERMD(codes, r.load(order), codes)
+		r.store(r.codes, pack(codes))
+	}, nil)
+}
 
-	r.begin(r.dense, r.group()*d.size)
-	values := r.loadGroup(load, at(r.dense, 0))
-	r.scale(values)
-	r.branch("adjust", flagRound|flagPlusZero|flagZeroPoint|flagTruncate, nil, func() { r.adjust(values, kind, round) })
-	codes := toCodes(values)
-	r.VPERMD(codes, order, codes)
-	r.store(r.codes, pack(codes))
-	r.end(d, kind.bits, nil)
+// roundScaled rounds values below the encoder's limit to d. For BF16, the last
+// bit of 2^16*y - y is worth one step of y, and 2^16*y is an even number of
+// steps at a tie. Subnormals keep more bits than BF16 has, but encode to zero.
+func (r *run) roundScaled(values []vec, d dense) {
+	if d == f16 {
+		each(values, r.rounder(d))
+		return
+	}
+	lift := r.splat(math.Float32bits(0x1p16))
+	each(values, func(v vec) {
+		lifted := r.vec()
+		r.VMOVAPS(v, lifted)
+		r.VFMSUB231PS(lift, v, lifted)
+		r.VFMSUB132PS(lift, lifted, v)
+	})
+}
+
+func each(values []vec, step func(vec)) {
+	for _, v := range values {
+		step(v)
+	}
 }
 
 // adjust does the steps that some recipes take between scaling and encoding.
-func (r *run) adjust(values []vec, kind encodeKind, round func(vec)) {
-	each := func(step func(vec)) func() {
-		return func() {
-			for _, v := range values {
-				step(v)
+func (r *run) adjust(values []vec, d dense, kind encodeKind) {
+	if d != f32 {
+		r.when("round", flagRound, func() {
+			if d == bf16 && !kind.integer {
+				r.when("flush", flagPlusZero, func() { r.flushBF16(values) })
+				r.roundScaled(values, d)
+				r.JMP(to("after_adjust"))
+				return
 			}
-		}
+			r.roundScaled(values, d)
+		})
 	}
-	roundAll := func(name string) {
-		if round != nil {
-			r.when(name, flagRound, each(round))
-		}
-	}
-	roundAll("round")
 	if !kind.integer {
 		r.when("plusZero", flagPlusZero, func() {
 			zero := r.zero()
-			each(func(v vec) { r.VADDPS(zero, v, v) })()
+			each(values, func(v vec) { r.VADDPS(zero, v, v) })
 		})
 		return
 	}
 	r.when("zeroPoint", flagZeroPoint, func() {
 		r.eachValue(r.VADDPS, values, r.loadField(r.shared("zeros")), nil)
-		roundAll("roundAgain")
-	})
-	r.when("truncate", flagTruncate, each(func(v vec) {
-		if r.wide() {
-			r.VRNDSCALEPS(towardZero, v, v)
-		} else {
-			r.VROUNDPS(towardZero, v, v)
+		if d != f32 {
+			r.when("roundAgain", flagRound, func() { r.roundScaled(values, d) })
 		}
-	}))
+	})
+	r.when("truncate", flagTruncate, func() {
+		each(values, func(v vec) {
+			if r.wide() {
+				r.VRNDSCALEPS(towardZero, v, v)
+			} else {
+				r.VROUNDPS(towardZero, v, v)
+			}
+		})
+	})
+}
+
+// flushBF16 turns into +0 whatever BF16 rounds to either zero: 2^-16 times that underflows in float32.
+func (r *run) flushBF16(values []vec) {
+	zero := r.zero()
+	each(values, func(v vec) {
+		r.VMULPS(r.repeated(math.Float32bits(0x1p-16), r.lanes()), v, v)
+		r.VFMADD132PS(r.repeated(math.Float32bits(0x1p16), r.lanes()), zero, v)
+	})
 }
 
 func (r *run) integerCoder() func(values []vec) vec {

@@ -182,7 +182,7 @@ func (g *generator) packBytes(values []vec, packWords func(...operand.Op)) vec {
 }
 
 // packOrder returns the VPERMD indices that put packed bytes in their elements' order.
-func (g *generator) packOrder() vec {
+func (g *generator) packOrder() mem {
 	perVector := g.lanes() / unroll
-	return g.load(g.table("packOrder", g.lanes(), func(i int) uint32 { return uint32(i%perVector*unroll + i/perVector) }))
+	return g.table("packOrder", g.lanes(), func(i int) uint32 { return uint32(i%perVector*unroll + i/perVector) })
 }
