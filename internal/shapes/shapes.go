@@ -39,11 +39,12 @@ func Matrix(shape []int) (rows, cols int, err error) {
 		return 0, 0, fmt.Errorf("rank %d is above the limit of %d", len(shape), MaxRank)
 	}
 	rows, cols = 1, 1
-	extent, ok := 1, true
+	extent := 1
 	for i, n := range shape {
 		if n < 0 {
 			return 0, 0, fmt.Errorf("dimension %d is %d, need 0 or more", i, n)
 		}
+		var ok bool
 		if extent, ok = Mul(extent, max(n, 1)); !ok {
 			return 0, 0, errTooLarge
 		}
