@@ -7,7 +7,7 @@
 
 // func floatTernaryAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatTernaryAVX2x1(SB), NOSPLIT, $208-8
+TEXT ·floatTernaryAVX2x1(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -501,7 +501,7 @@ GLOBL constant6<>(SB), RODATA|NOPTR, $32
 
 // func decodeTernaryToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTernaryToF32AVX2(SB), NOSPLIT, $200-8
+TEXT ·decodeTernaryToF32AVX2(SB), $200-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -854,7 +854,7 @@ columns4:
 
 // func floatNibbleAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatNibbleAVX2x1(SB), NOSPLIT, $208-8
+TEXT ·floatNibbleAVX2x1(SB), $208-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -1177,7 +1177,7 @@ GLOBL constant7<>(SB), RODATA|NOPTR, $32
 
 // func decodeNibbleToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeNibbleToF32AVX2(SB), NOSPLIT, $200-8
+TEXT ·decodeNibbleToF32AVX2(SB), $200-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -1403,7 +1403,7 @@ columns5:
 
 // func floatInt8AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·floatInt8AVX2x1(SB), NOSPLIT, $208-8
+TEXT ·floatInt8AVX2x1(SB), $208-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -1614,7 +1614,7 @@ join11:
 
 // func decodeInt8ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToF32AVX2(SB), NOSPLIT, $200-8
+TEXT ·decodeInt8ToF32AVX2(SB), $200-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -1738,7 +1738,7 @@ columns4:
 
 // func floatE4M3AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x1(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX2x1(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2063,7 +2063,7 @@ GLOBL constant9<>(SB), RODATA|NOPTR, $32
 
 // func floatE4M3AVX2x2(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x2(SB), NOSPLIT, $336-8
+TEXT ·floatE4M3AVX2x2(SB), $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2316,7 +2316,7 @@ join11:
 
 // func floatE4M3AVX2x3(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x3(SB), NOSPLIT, $336-8
+TEXT ·floatE4M3AVX2x3(SB), $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2616,7 +2616,7 @@ join11:
 
 // func floatE4M3AVX2x4(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x4(SB), NOSPLIT, $208-8
+TEXT ·floatE4M3AVX2x4(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2843,7 +2843,7 @@ join7:
 
 // func floatE4M3AVX2x5(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x5(SB), NOSPLIT, $208-8
+TEXT ·floatE4M3AVX2x5(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3098,7 +3098,7 @@ join7:
 
 // func floatE4M3AVX2x6(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x6(SB), NOSPLIT, $208-8
+TEXT ·floatE4M3AVX2x6(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3381,7 +3381,7 @@ join7:
 
 // func decodeE4M3ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeE4M3ToF32AVX2(SB), NOSPLIT, $328-8
+TEXT ·decodeE4M3ToF32AVX2(SB), $328-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3493,7 +3493,7 @@ columns4:
 
 // func floatE5M2AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x1(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX2x1(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3795,7 +3795,7 @@ GLOBL constant10<>(SB), RODATA|NOPTR, $32
 
 // func floatE5M2AVX2x2(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x2(SB), NOSPLIT, $336-8
+TEXT ·floatE5M2AVX2x2(SB), $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4039,7 +4039,7 @@ join11:
 
 // func floatE5M2AVX2x3(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x3(SB), NOSPLIT, $336-8
+TEXT ·floatE5M2AVX2x3(SB), $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4330,7 +4330,7 @@ join11:
 
 // func floatE5M2AVX2x4(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x4(SB), NOSPLIT, $208-8
+TEXT ·floatE5M2AVX2x4(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4552,7 +4552,7 @@ join7:
 
 // func floatE5M2AVX2x5(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x5(SB), NOSPLIT, $208-8
+TEXT ·floatE5M2AVX2x5(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4802,7 +4802,7 @@ join7:
 
 // func floatE5M2AVX2x6(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x6(SB), NOSPLIT, $208-8
+TEXT ·floatE5M2AVX2x6(SB), $208-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -5080,7 +5080,7 @@ join7:
 
 // func decodeE5M2ToF32AVX2(t *Tile)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeE5M2ToF32AVX2(SB), NOSPLIT, $328-8
+TEXT ·decodeE5M2ToF32AVX2(SB), $328-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -5183,7 +5183,7 @@ columns4:
 
 // func floatF32AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x1(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x1(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5420,7 +5420,7 @@ join17:
 
 // func floatF32AVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x2(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x2(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5627,7 +5627,7 @@ join10:
 
 // func floatF32AVX2x3(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x3(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x3(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5881,7 +5881,7 @@ join10:
 
 // func floatF32AVX2x4(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x4(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x4(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -6077,7 +6077,7 @@ join6:
 
 // func floatF32AVX2x5(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x5(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x5(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -6301,7 +6301,7 @@ join6:
 
 // func floatF32AVX2x6(t *Tile)
 // Requires: AVX, AVX2, FMA3
-TEXT ·floatF32AVX2x6(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX2x6(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -6553,7 +6553,7 @@ join6:
 
 // func peakF32AVX2(rounds int)
 // Requires: AVX, FMA3
-TEXT ·peakF32AVX2(SB), NOSPLIT, $0-8
+TEXT ·peakF32AVX2(SB), $0-8
 	VMOVUPS constant11<>+0(SB), Y0
 	VMOVUPS constant12<>+0(SB), Y1
 	VXORPS  X2, X2, X2
@@ -6602,7 +6602,7 @@ GLOBL constant12<>(SB), RODATA|NOPTR, $32
 
 // func quantizeAVX2(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 // Requires: AVX, AVX2
-TEXT ·quantizeAVX2(SB), NOSPLIT, $0-88
+TEXT ·quantizeAVX2(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
 	MOVQ         stats_base+24(FP), DX
@@ -6751,7 +6751,7 @@ GLOBL constant16<>(SB), RODATA|NOPTR, $32
 
 // func quantizeBF16AVX2(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
 // Requires: AVX, AVX2
-TEXT ·quantizeBF16AVX2(SB), NOSPLIT, $0-88
+TEXT ·quantizeBF16AVX2(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
 	MOVQ         stats_base+24(FP), DX
@@ -6895,7 +6895,7 @@ GLOBL constant17<>(SB), RODATA|NOPTR, $32
 
 // func finishF32AVX2(y []byte, sums []float32, scales []float32, bias []float32)
 // Requires: AVX
-TEXT ·finishF32AVX2(SB), NOSPLIT, $0-96
+TEXT ·finishF32AVX2(SB), $0-96
 	MOVQ y_base+0(FP), AX
 	MOVQ sums_base+24(FP), CX
 	MOVQ scales_base+48(FP), DX
@@ -6922,7 +6922,7 @@ unit1:
 
 // func finishBF16AVX2(y []byte, sums []float32, scales []float32, bias []float32)
 // Requires: AVX, AVX2
-TEXT ·finishBF16AVX2(SB), NOSPLIT, $0-96
+TEXT ·finishBF16AVX2(SB), $0-96
 	MOVQ y_base+0(FP), AX
 	MOVQ sums_base+24(FP), CX
 	MOVQ scales_base+48(FP), DX
@@ -6982,7 +6982,7 @@ GLOBL constant20<>(SB), RODATA|NOPTR, $32
 
 // func readAVX2(data []byte)
 // Requires: AVX
-TEXT ·readAVX2(SB), NOSPLIT, $0-24
+TEXT ·readAVX2(SB), $0-24
 	MOVQ data_base+0(FP), AX
 	MOVQ data_len+8(FP), CX
 
@@ -7003,7 +7003,7 @@ block1:
 
 // func readAheadAVX2(data []byte)
 // Requires: AVX, MMX+
-TEXT ·readAheadAVX2(SB), NOSPLIT, $0-24
+TEXT ·readAheadAVX2(SB), $0-24
 	MOVQ data_base+0(FP), AX
 	MOVQ data_len+8(FP), CX
 
@@ -7028,7 +7028,7 @@ block1:
 
 // func dotTernaryAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotTernaryAVX2x1(SB), NOSPLIT, $280-8
+TEXT ·dotTernaryAVX2x1(SB), $280-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7378,7 +7378,7 @@ GLOBL constant21<>(SB), RODATA|NOPTR, $32
 
 // func dotTernaryAVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotTernaryAVX2x2(SB), NOSPLIT, $280-8
+TEXT ·dotTernaryAVX2x2(SB), $280-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7698,7 +7698,7 @@ join9:
 
 // func dotTernaryAVX2x3(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotTernaryAVX2x3(SB), NOSPLIT, $216-8
+TEXT ·dotTernaryAVX2x3(SB), $216-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7971,7 +7971,7 @@ join9:
 
 // func dotTernaryAVX2x4(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotTernaryAVX2x4(SB), NOSPLIT, $280-8
+TEXT ·dotTernaryAVX2x4(SB), $280-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -8299,7 +8299,7 @@ join9:
 
 // func dotNibbleAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotNibbleAVX2x1(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleAVX2x1(SB), $16-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -8674,7 +8674,7 @@ join11:
 
 // func dotNibbleAVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotNibbleAVX2x2(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleAVX2x2(SB), $16-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -9011,7 +9011,7 @@ join8:
 
 // func dotNibbleAVX2x3(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotNibbleAVX2x3(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleAVX2x3(SB), $16-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -9286,7 +9286,7 @@ join8:
 
 // func dotNibbleAVX2x4(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotNibbleAVX2x4(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleAVX2x4(SB), $16-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
@@ -9616,7 +9616,7 @@ join8:
 
 // func dotInt8AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotInt8AVX2x1(SB), NOSPLIT, $16-8
+TEXT ·dotInt8AVX2x1(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -9860,7 +9860,7 @@ GLOBL constant22<>(SB), RODATA|NOPTR, $32
 
 // func dotInt8AVX2x2(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotInt8AVX2x2(SB), NOSPLIT, $16-8
+TEXT ·dotInt8AVX2x2(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -10078,7 +10078,7 @@ join7:
 
 // func peakInt8AVX2(rounds int)
 // Requires: AVX, AVX2
-TEXT ·peakInt8AVX2(SB), NOSPLIT, $0-8
+TEXT ·peakInt8AVX2(SB), $0-8
 	VMOVUPS constant11<>+0(SB), Y0
 	VMOVUPS constant12<>+0(SB), Y1
 	VXORPS  X2, X2, X2

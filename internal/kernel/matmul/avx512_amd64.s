@@ -7,7 +7,7 @@
 
 // func floatTernaryAVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatTernaryAVX512x1(SB), NOSPLIT, $336-8
+TEXT ·floatTernaryAVX512x1(SB), $336-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -501,7 +501,7 @@ GLOBL constant6<>(SB), RODATA|NOPTR, $64
 
 // func decodeTernaryToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeTernaryToF32AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeTernaryToF32AVX512(SB), $328-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -838,7 +838,7 @@ columns3:
 
 // func floatNibbleAVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatNibbleAVX512x1(SB), NOSPLIT, $336-8
+TEXT ·floatNibbleAVX512x1(SB), $336-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -1145,7 +1145,7 @@ GLOBL constant7<>(SB), RODATA|NOPTR, $64
 
 // func decodeNibbleToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeNibbleToF32AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeNibbleToF32AVX512(SB), $328-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -1363,7 +1363,7 @@ columns4:
 
 // func floatInt8AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatInt8AVX512x1(SB), NOSPLIT, $336-8
+TEXT ·floatInt8AVX512x1(SB), $336-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -1558,7 +1558,7 @@ join6:
 
 // func decodeInt8ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeInt8ToF32AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeInt8ToF32AVX512(SB), $328-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -1678,7 +1678,7 @@ columns3:
 
 // func floatE4M3AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x1(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x1(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -1881,7 +1881,7 @@ GLOBL constant9<>(SB), RODATA|NOPTR, $64
 
 // func floatE4M3AVX512x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x2(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x2(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2096,7 +2096,7 @@ join6:
 
 // func floatE4M3AVX512x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x3(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x3(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2349,7 +2349,7 @@ join6:
 
 // func floatE4M3AVX512x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x4(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x4(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2643,7 +2643,7 @@ join6:
 
 // func floatE4M3AVX512x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x5(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x5(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -2975,7 +2975,7 @@ join6:
 
 // func floatE4M3AVX512x6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x6(SB), NOSPLIT, $592-8
+TEXT ·floatE4M3AVX512x6(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3345,7 +3345,7 @@ join6:
 
 // func decodeE4M3ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE4M3ToF32AVX512(SB), NOSPLIT, $584-8
+TEXT ·decodeE4M3ToF32AVX512(SB), $584-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3453,7 +3453,7 @@ columns3:
 
 // func floatE5M2AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x1(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x1(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3637,7 +3637,7 @@ GLOBL constant10<>(SB), RODATA|NOPTR, $64
 
 // func floatE5M2AVX512x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x2(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x2(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -3843,7 +3843,7 @@ join6:
 
 // func floatE5M2AVX512x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x3(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x3(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4087,7 +4087,7 @@ join6:
 
 // func floatE5M2AVX512x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x4(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x4(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4372,7 +4372,7 @@ join6:
 
 // func floatE5M2AVX512x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x5(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x5(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -4695,7 +4695,7 @@ join6:
 
 // func floatE5M2AVX512x6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x6(SB), NOSPLIT, $592-8
+TEXT ·floatE5M2AVX512x6(SB), $592-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -5056,7 +5056,7 @@ join6:
 
 // func decodeE5M2ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE5M2ToF32AVX512(SB), NOSPLIT, $584-8
+TEXT ·decodeE5M2ToF32AVX512(SB), $584-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -5155,7 +5155,7 @@ columns3:
 
 // func floatF32AVX512x1(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x1(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x1(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5290,7 +5290,7 @@ join5:
 
 // func floatF32AVX512x2(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x2(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x2(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5457,7 +5457,7 @@ join5:
 
 // func floatF32AVX512x3(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x3(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x3(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5662,7 +5662,7 @@ join5:
 
 // func floatF32AVX512x4(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x4(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x4(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -5908,7 +5908,7 @@ join5:
 
 // func floatF32AVX512x5(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x5(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x5(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -6192,7 +6192,7 @@ join5:
 
 // func floatF32AVX512x6(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·floatF32AVX512x6(SB), NOSPLIT, $16-8
+TEXT ·floatF32AVX512x6(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -6514,7 +6514,7 @@ join5:
 
 // func peakF32AVX512(rounds int)
 // Requires: AVX, AVX512F
-TEXT ·peakF32AVX512(SB), NOSPLIT, $0-8
+TEXT ·peakF32AVX512(SB), $0-8
 	VMOVUPS constant11<>+0(SB), Z0
 	VMOVUPS constant12<>+0(SB), Z1
 	VXORPS  X2, X2, X2
@@ -6595,7 +6595,7 @@ GLOBL constant12<>(SB), RODATA|NOPTR, $64
 
 // func quantizeAVX512(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 // Requires: AVX, AVX2, AVX512BW, AVX512F
-TEXT ·quantizeAVX512(SB), NOSPLIT, $0-88
+TEXT ·quantizeAVX512(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
 	MOVQ         stats_base+24(FP), DX
@@ -6756,7 +6756,7 @@ GLOBL constant16<>(SB), RODATA|NOPTR, $64
 
 // func quantizeBF16AVX512(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
 // Requires: AVX, AVX2, AVX512BW, AVX512F
-TEXT ·quantizeBF16AVX512(SB), NOSPLIT, $0-88
+TEXT ·quantizeBF16AVX512(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
 	MOVQ         stats_base+24(FP), DX
@@ -6900,7 +6900,7 @@ GLOBL constant17<>(SB), RODATA|NOPTR, $64
 
 // func finishF32AVX512(y []byte, sums []float32, scales []float32, bias []float32)
 // Requires: AVX, AVX512F
-TEXT ·finishF32AVX512(SB), NOSPLIT, $0-96
+TEXT ·finishF32AVX512(SB), $0-96
 	MOVQ y_base+0(FP), AX
 	MOVQ sums_base+24(FP), CX
 	MOVQ scales_base+48(FP), DX
@@ -6923,7 +6923,7 @@ unit1:
 
 // func finishBF16AVX512(y []byte, sums []float32, scales []float32, bias []float32)
 // Requires: AVX, AVX512F
-TEXT ·finishBF16AVX512(SB), NOSPLIT, $0-96
+TEXT ·finishBF16AVX512(SB), $0-96
 	MOVQ y_base+0(FP), AX
 	MOVQ sums_base+24(FP), CX
 	MOVQ scales_base+48(FP), DX
@@ -6983,7 +6983,7 @@ GLOBL constant20<>(SB), RODATA|NOPTR, $64
 
 // func readAVX512(data []byte)
 // Requires: AVX, AVX512F
-TEXT ·readAVX512(SB), NOSPLIT, $0-24
+TEXT ·readAVX512(SB), $0-24
 	MOVQ data_base+0(FP), AX
 	MOVQ data_len+8(FP), CX
 
@@ -7000,7 +7000,7 @@ block1:
 
 // func readAheadAVX512(data []byte)
 // Requires: AVX, AVX512F, MMX+
-TEXT ·readAheadAVX512(SB), NOSPLIT, $0-24
+TEXT ·readAheadAVX512(SB), $0-24
 	MOVQ data_base+0(FP), AX
 	MOVQ data_len+8(FP), CX
 
@@ -7021,7 +7021,7 @@ block1:
 
 // func dotTernaryVNNIx1(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx1(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx1(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7249,7 +7249,7 @@ GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
 // func dotTernaryVNNIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx2(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx2(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7473,7 +7473,7 @@ join6:
 
 // func dotTernaryVNNIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx3(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx3(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -7747,7 +7747,7 @@ join6:
 
 // func dotTernaryVNNIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx4(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx4(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -8074,7 +8074,7 @@ join6:
 
 // func dotTernaryVNNIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx5(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx5(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -8447,7 +8447,7 @@ join6:
 
 // func dotTernaryVNNIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx6(SB), NOSPLIT, $16-8
+TEXT ·dotTernaryVNNIx6(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -8870,7 +8870,7 @@ join6:
 
 // func dotNibbleVNNIx1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx1(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx1(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -9082,7 +9082,7 @@ join7:
 
 // func dotNibbleVNNIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx2(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx2(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -9343,7 +9343,7 @@ join7:
 
 // func dotNibbleVNNIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx3(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx3(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -9658,7 +9658,7 @@ join7:
 
 // func dotNibbleVNNIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx4(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx4(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -10030,7 +10030,7 @@ join7:
 
 // func dotNibbleVNNIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx5(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx5(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -10448,7 +10448,7 @@ join7:
 
 // func dotNibbleVNNIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx6(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVNNIx6(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -10920,7 +10920,7 @@ join7:
 
 // func dotInt8VNNIx1(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx1(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx1(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -11094,7 +11094,7 @@ join6:
 
 // func dotInt8VNNIx2(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx2(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx2(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -11313,7 +11313,7 @@ join6:
 
 // func dotInt8VNNIx3(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx3(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx3(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -11582,7 +11582,7 @@ join6:
 
 // func dotInt8VNNIx4(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx4(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx4(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -11904,7 +11904,7 @@ join6:
 
 // func dotInt8VNNIx5(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx5(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx5(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -12276,7 +12276,7 @@ join6:
 
 // func dotInt8VNNIx6(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx6(SB), NOSPLIT, $16-8
+TEXT ·dotInt8VNNIx6(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -12698,7 +12698,7 @@ join6:
 
 // func peakInt8AVX512(rounds int)
 // Requires: AVX, AVX512F, AVX512VNNI
-TEXT ·peakInt8AVX512(SB), NOSPLIT, $0-8
+TEXT ·peakInt8AVX512(SB), $0-8
 	VMOVUPS constant11<>+0(SB), Z0
 	VMOVUPS constant12<>+0(SB), Z1
 	VXORPS  X2, X2, X2
@@ -12759,7 +12759,7 @@ round1:
 
 // func dotNibbleVBMIx1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx1(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx1(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -12962,7 +12962,7 @@ join7:
 
 // func dotNibbleVBMIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx2(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx2(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -13214,7 +13214,7 @@ join7:
 
 // func dotNibbleVBMIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx3(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx3(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -13520,7 +13520,7 @@ join7:
 
 // func dotNibbleVBMIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx4(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx4(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -13883,7 +13883,7 @@ join7:
 
 // func dotNibbleVBMIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx5(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx5(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -14292,7 +14292,7 @@ join7:
 
 // func dotNibbleVBMIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx6(SB), NOSPLIT, $16-8
+TEXT ·dotNibbleVBMIx6(SB), $16-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -14755,7 +14755,7 @@ join7:
 
 // func decodeTernaryToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeTernaryToBF16AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeTernaryToBF16AVX512(SB), $328-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -15124,7 +15124,7 @@ columns3:
 
 // func decodeNibbleToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeNibbleToBF16AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeNibbleToBF16AVX512(SB), $328-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
@@ -15358,7 +15358,7 @@ columns4:
 
 // func decodeInt8ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeInt8ToBF16AVX512(SB), NOSPLIT, $328-8
+TEXT ·decodeInt8ToBF16AVX512(SB), $328-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -15486,7 +15486,7 @@ columns3:
 
 // func decodeE4M3ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE4M3ToBF16AVX512(SB), NOSPLIT, $584-8
+TEXT ·decodeE4M3ToBF16AVX512(SB), $584-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -15602,7 +15602,7 @@ columns3:
 
 // func decodeE5M2ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE5M2ToBF16AVX512(SB), NOSPLIT, $584-8
+TEXT ·decodeE5M2ToBF16AVX512(SB), $584-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -15709,7 +15709,7 @@ columns3:
 
 // func pairsBF16x1(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x1(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x1(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -15908,7 +15908,7 @@ join5:
 
 // func pairsBF16x2(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x2(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x2(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -16187,7 +16187,7 @@ join5:
 
 // func pairsBF16x3(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x3(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x3(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -16536,7 +16536,7 @@ join5:
 
 // func pairsBF16x4(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x4(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x4(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -16974,7 +16974,7 @@ join5:
 
 // func pairsBF16x5(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x5(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x5(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -17498,7 +17498,7 @@ join5:
 
 // func pairsBF16x6(t *Tile)
 // Requires: AVX, AVX512F
-TEXT ·pairsBF16x6(SB), NOSPLIT, $16-8
+TEXT ·pairsBF16x6(SB), $16-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
@@ -18108,7 +18108,7 @@ join5:
 
 // func pairsFP8x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x1(SB), NOSPLIT, $16-8
+TEXT ·pairsFP8x1(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -18421,7 +18421,7 @@ GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
 // func pairsFP8x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x2(SB), NOSPLIT, $16-8
+TEXT ·pairsFP8x2(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -18792,7 +18792,7 @@ join6:
 
 // func pairsFP8x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x3(SB), NOSPLIT, $16-8
+TEXT ·pairsFP8x3(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -19241,7 +19241,7 @@ join6:
 
 // func pairsFP8x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x4(SB), NOSPLIT, $16-8
+TEXT ·pairsFP8x4(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -19787,7 +19787,7 @@ join6:
 
 // func pairsFP8x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x5(SB), NOSPLIT, $16-8
+TEXT ·pairsFP8x5(SB), $16-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
@@ -20427,7 +20427,7 @@ join6:
 
 // func peakBF16AVX512(rounds int)
 // Requires: AVX, AVX512F
-TEXT ·peakBF16AVX512(SB), NOSPLIT, $0-8
+TEXT ·peakBF16AVX512(SB), $0-8
 	VMOVUPS constant11<>+0(SB), Z0
 	VMOVUPS constant12<>+0(SB), Z1
 	VXORPS  X2, X2, X2

@@ -130,7 +130,6 @@ func must[T any](value T, err error) T {
 // function generates one function from body.
 func function(name, signature string, body func()) {
 	asm.Function(name)
-	asm.Attributes(build.NOSPLIT)
 	asm.Signature(must(gotypes.ParseSignatureInPackage(declared, signature)))
 	if strings.ContainsAny(signature, "*[") {
 		asm.Pragma("noescape")
