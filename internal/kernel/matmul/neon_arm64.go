@@ -101,6 +101,9 @@ func peakSMLAL(rounds int)
 func quantizeNEON(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 
 //go:noescape
+func quantizeBF16NEON(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
+
+//go:noescape
 func finishF32NEON(y []byte, sums, scales, bias []float32)
 
 //go:noescape
@@ -281,6 +284,7 @@ func (b builder) useNEON() {
 	b.product(Int8, XInt8, 1, dotInt8SMLALx1, dotInt8SMLALx2)
 	b.peaks[XInt8] = Peak{peakSMLAL, 192}
 	b.quantize = quantizeNEON
+	b.quantizeBF16 = quantizeBF16NEON
 	b.finishF32 = finishF32NEON
 	b.finishBF16 = finishBF16NEON
 	b.read = readNEON

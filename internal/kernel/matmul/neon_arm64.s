@@ -1286,10 +1286,10 @@ group1:
 
 columns2:
 	ADD R7, R13, R15
-	PRFM 0(R15), PLDL1KEEP
-	PRFM 64(R15), PLDL1KEEP
-	PRFM 128(R15), PLDL1KEEP
-	PRFM 192(R15), PLDL1KEEP
+	PRFM 0(R15), PLDL2KEEP
+	PRFM 64(R15), PLDL2KEEP
+	PRFM 128(R15), PLDL2KEEP
+	PRFM 192(R15), PLDL2KEEP
 	FMOVQ 0(R13), F8
 	WORD $0x4e201d08 // and v8.16b, v8.16b, v0.16b
 	WORD $0x4e011105 // tbx v5.16b, {v8.16b}, v1.16b
@@ -3362,8 +3362,8 @@ strip6:
 
 columns7:
 	ADD R7, R16, R20
-	PRFM 0(R20), PLDL1KEEP
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
+	PRFM 64(R20), PLDL2KEEP
 	ADD R6, R17, R20
 	FMOVQ.P 16(R17), F24
 	VLD1.P (R20)(R6), [V25.B16]
@@ -3698,7 +3698,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V28.B16
 	ADD R10, R3, R21
 	FMOVQ 0(R21), F27
@@ -3735,7 +3735,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F24, F25)
 	FLDPQ 32(R20), (F26, F27)
 
@@ -3798,7 +3798,7 @@ else12:
 else14:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 64(R21), PLDL1KEEP
+	PRFM 64(R21), PLDL2KEEP
 	FLDPQ 64(R20), (F24, F25)
 	FLDPQ 96(R20), (F26, F27)
 
@@ -3983,10 +3983,10 @@ else2:
 
 columns3:
 	ADD R7, R14, R16
-	PRFM 0(R16), PLDL1KEEP
-	PRFM 64(R16), PLDL1KEEP
-	PRFM 128(R16), PLDL1KEEP
-	PRFM 192(R16), PLDL1KEEP
+	PRFM 0(R16), PLDL2KEEP
+	PRFM 64(R16), PLDL2KEEP
+	PRFM 128(R16), PLDL2KEEP
+	PRFM 192(R16), PLDL2KEEP
 	ADD R10<<2, R12, R16
 	FMOVQ 0(R14), F8
 	WORD $0x4e201d08 // and v8.16b, v8.16b, v0.16b
@@ -5114,8 +5114,8 @@ strip5:
 
 columns6:
 	ADD R7, R15, R19
-	PRFM 0(R19), PLDL1KEEP
-	PRFM 64(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
+	PRFM 64(R19), PLDL2KEEP
 	ADD R6, R16, R19
 	FMOVQ.P 16(R16), F23
 	VLD1.P (R19)(R6), [V24.B16]
@@ -5261,7 +5261,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V27.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F26
@@ -5298,7 +5298,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F23, F24)
 	FLDPQ 32(R19), (F25, F26)
 
@@ -5361,7 +5361,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F23, F24)
 	FLDPQ 96(R19), (F25, F26)
 
@@ -5435,10 +5435,10 @@ group1:
 
 columns2:
 	ADD R7, R13, R15
-	PRFM 0(R15), PLDL1KEEP
-	PRFM 64(R15), PLDL1KEEP
-	PRFM 128(R15), PLDL1KEEP
-	PRFM 192(R15), PLDL1KEEP
+	PRFM 0(R15), PLDL2KEEP
+	PRFM 64(R15), PLDL2KEEP
+	PRFM 128(R15), PLDL2KEEP
+	PRFM 192(R15), PLDL2KEEP
 	FMOVQ 0(R13), F7
 	WORD $0x4e0010e4 // tbx v4.16b, {v7.16b}, v0.16b
 	WORD $0x4ea6d488 // fsub v8.4s, v4.4s, v6.4s
@@ -6273,8 +6273,8 @@ strip5:
 
 columns6:
 	ADD R7, R14, R17
-	PRFM 0(R17), PLDL1KEEP
-	PRFM 128(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
+	PRFM 128(R17), PLDL2KEEP
 	ADD R6, R15, R17
 	FMOVQ.P 16(R15), F18
 	VLD1.P (R17)(R6), [V19.B16]
@@ -6436,7 +6436,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F21
@@ -6473,7 +6473,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F18, F19)
 	FLDPQ 32(R17), (F20, F21)
 
@@ -6536,7 +6536,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 64(R19), PLDL1KEEP
+	PRFM 64(R19), PLDL2KEEP
 	FLDPQ 64(R17), (F18, F19)
 	FLDPQ 96(R17), (F20, F21)
 
@@ -6641,8 +6641,8 @@ strip5:
 
 columns6:
 	ADD R7, R14, R17
-	PRFM 0(R17), PLDL1KEEP
-	PRFM 128(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
+	PRFM 128(R17), PLDL2KEEP
 	ADD R6, R15, R17
 	FMOVQ.P 16(R15), F14
 	VLD1.P (R17)(R6), [V15.B16]
@@ -6745,7 +6745,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V18.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F17
@@ -6782,7 +6782,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F14, F15)
 	FLDPQ 32(R17), (F16, F17)
 
@@ -6900,8 +6900,8 @@ strip5:
 
 columns6:
 	ADD R7, R14, R17
-	PRFM 0(R17), PLDL1KEEP
-	PRFM 128(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
+	PRFM 128(R17), PLDL2KEEP
 	ADD R6, R15, R17
 	FMOVQ.P 16(R15), F18
 	VLD1.P (R17)(R6), [V19.B16]
@@ -7021,7 +7021,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F21
@@ -7058,7 +7058,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F18, F19)
 	FLDPQ 32(R17), (F20, F21)
 
@@ -7141,10 +7141,10 @@ group1:
 
 columns2:
 	ADD R7, R12, R14
-	PRFM 0(R14), PLDL1KEEP
-	PRFM 64(R14), PLDL1KEEP
-	PRFM 128(R14), PLDL1KEEP
-	PRFM 192(R14), PLDL1KEEP
+	PRFM 0(R14), PLDL2KEEP
+	PRFM 64(R14), PLDL2KEEP
+	PRFM 128(R14), PLDL2KEEP
+	PRFM 192(R14), PLDL2KEEP
 	FMOVQ 0(R12), F2
 	WORD $0x4e022803 // trn1 v3.16b, v0.16b, v2.16b
 	WORD $0x4f1f0463 // sshr v3.8h, v3.8h, #1
@@ -7943,8 +7943,8 @@ strip5:
 
 columns6:
 	ADD R7, R14, R17
-	PRFM 0(R17), PLDL1KEEP
-	PRFM 128(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
+	PRFM 128(R17), PLDL2KEEP
 	ADD R6, R15, R17
 	FMOVQ.P 16(R15), F17
 	VLD1.P (R17)(R6), [V18.B16]
@@ -8074,7 +8074,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F20
@@ -8111,7 +8111,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F17, F18)
 	FLDPQ 32(R17), (F19, F20)
 
@@ -8174,7 +8174,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 64(R19), PLDL1KEEP
+	PRFM 64(R19), PLDL2KEEP
 	FLDPQ 64(R17), (F17, F18)
 	FLDPQ 96(R17), (F19, F20)
 
@@ -8237,10 +8237,10 @@ group1:
 
 columns2:
 	ADD R7, R12, R14
-	PRFM 0(R14), PLDL1KEEP
-	PRFM 64(R14), PLDL1KEEP
-	PRFM 128(R14), PLDL1KEEP
-	PRFM 192(R14), PLDL1KEEP
+	PRFM 0(R14), PLDL2KEEP
+	PRFM 64(R14), PLDL2KEEP
+	PRFM 128(R14), PLDL2KEEP
+	PRFM 192(R14), PLDL2KEEP
 	FMOVQ 0(R12), F1
 	WORD $0x4e012802 // trn1 v2.16b, v0.16b, v1.16b
 	WORD $0x0e217843 // fcvtl v3.4s, v2.4h
@@ -8446,31 +8446,27 @@ TEXT ·floatE5M2FNUZNEONx1(SB), NOSPLIT, $0-8
 	VMOVI $0x0, V0.B16
 	MOVD $0x8fe08fe0, R11
 	VDUP R11, V1.S4
-	MOVD $0x80008000, R11
-	VDUP R11, V2.S4
 	MOVD $0x77000000, R11
-	VDUP R11, V3.S4
-	MOVD $0x7fc07fc0, R11
-	VDUP R11, V4.S4
+	VDUP R11, V2.S4
 	MOVD Tile_Panels(R0), R11
 
 panel1:
 	MOVBU Tile_Fresh(R0), R12
 	CBZ R12, else2
 	MOVD $0x80000000, R13
-	VDUP R13, V5.S4
+	VDUP R13, V3.S4
 	MOVD R8, R13
 	MOVD $1, R14
 
 fresh3:
-	FSTPQ (F5, F5), 0(R13)
-	FSTPQ (F5, F5), 32(R13)
-	FSTPQ (F5, F5), 64(R13)
-	FSTPQ (F5, F5), 96(R13)
-	FSTPQ (F5, F5), 128(R13)
-	FSTPQ (F5, F5), 160(R13)
-	FSTPQ (F5, F5), 192(R13)
-	FSTPQ (F5, F5), 224(R13)
+	FSTPQ (F3, F3), 0(R13)
+	FSTPQ (F3, F3), 32(R13)
+	FSTPQ (F3, F3), 64(R13)
+	FSTPQ (F3, F3), 96(R13)
+	FSTPQ (F3, F3), 128(R13)
+	FSTPQ (F3, F3), 160(R13)
+	FSTPQ (F3, F3), 192(R13)
+	FSTPQ (F3, F3), 224(R13)
 	ADD R9, R13
 	SUBS $1, R14
 	BGT fresh3
@@ -8482,6 +8478,8 @@ else2:
 group4:
 	ADD R10<<1, R2, R14
 	MOVD R4, R15
+	VMOVI $0, V3.B16
+	VMOVI $0, V4.B16
 	VMOVI $0, V5.B16
 	VMOVI $0, V6.B16
 	VMOVI $0, V7.B16
@@ -8496,8 +8494,6 @@ group4:
 	VMOVI $0, V16.B16
 	VMOVI $0, V17.B16
 	VMOVI $0, V18.B16
-	VMOVI $0, V19.B16
-	VMOVI $0, V20.B16
 	MOVD R5, R16
 
 columns5:
@@ -8506,375 +8502,311 @@ columns5:
 	PRFM 64(R17), PLDL1KEEP
 	PRFM 128(R17), PLDL1KEEP
 	PRFM 192(R17), PLDL1KEEP
-	FMOVQ.P 16(R15), F21
-	FMOVQ 0(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951305 // fmla v5.4s, v24.4s, v21.s[0]
-	WORD $0x4f951326 // fmla v6.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51305 // fmla v5.4s, v24.4s, v21.s[1]
-	WORD $0x4fb51326 // fmla v6.4s, v25.4s, v21.s[1]
-	FMOVQ 16(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951307 // fmla v7.4s, v24.4s, v21.s[0]
-	WORD $0x4f951328 // fmla v8.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51307 // fmla v7.4s, v24.4s, v21.s[1]
-	WORD $0x4fb51328 // fmla v8.4s, v25.4s, v21.s[1]
-	FMOVQ 32(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951309 // fmla v9.4s, v24.4s, v21.s[0]
-	WORD $0x4f95132a // fmla v10.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51309 // fmla v9.4s, v24.4s, v21.s[1]
-	WORD $0x4fb5132a // fmla v10.4s, v25.4s, v21.s[1]
-	FMOVQ 48(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f95130b // fmla v11.4s, v24.4s, v21.s[0]
-	WORD $0x4f95132c // fmla v12.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb5130b // fmla v11.4s, v24.4s, v21.s[1]
-	WORD $0x4fb5132c // fmla v12.4s, v25.4s, v21.s[1]
-	FMOVQ 64(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f95130d // fmla v13.4s, v24.4s, v21.s[0]
-	WORD $0x4f95132e // fmla v14.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb5130d // fmla v13.4s, v24.4s, v21.s[1]
-	WORD $0x4fb5132e // fmla v14.4s, v25.4s, v21.s[1]
-	FMOVQ 80(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f95130f // fmla v15.4s, v24.4s, v21.s[0]
-	WORD $0x4f951330 // fmla v16.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb5130f // fmla v15.4s, v24.4s, v21.s[1]
-	WORD $0x4fb51330 // fmla v16.4s, v25.4s, v21.s[1]
-	FMOVQ 96(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951311 // fmla v17.4s, v24.4s, v21.s[0]
-	WORD $0x4f951332 // fmla v18.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51311 // fmla v17.4s, v24.4s, v21.s[1]
-	WORD $0x4fb51332 // fmla v18.4s, v25.4s, v21.s[1]
-	FMOVQ 112(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951313 // fmla v19.4s, v24.4s, v21.s[0]
-	WORD $0x4f951334 // fmla v20.4s, v25.4s, v21.s[0]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51313 // fmla v19.4s, v24.4s, v21.s[1]
-	WORD $0x4fb51334 // fmla v20.4s, v25.4s, v21.s[1]
-	FMOVQ 128(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b05 // fmla v5.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b26 // fmla v6.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b05 // fmla v5.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b26 // fmla v6.4s, v25.4s, v21.s[3]
-	FMOVQ 144(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b07 // fmla v7.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b28 // fmla v8.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b07 // fmla v7.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b28 // fmla v8.4s, v25.4s, v21.s[3]
-	FMOVQ 160(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b09 // fmla v9.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b2a // fmla v10.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b09 // fmla v9.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b2a // fmla v10.4s, v25.4s, v21.s[3]
-	FMOVQ 176(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b0b // fmla v11.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b2c // fmla v12.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b0b // fmla v11.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b2c // fmla v12.4s, v25.4s, v21.s[3]
-	FMOVQ 192(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b0d // fmla v13.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b2e // fmla v14.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b0d // fmla v13.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b2e // fmla v14.4s, v25.4s, v21.s[3]
-	FMOVQ 208(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b0f // fmla v15.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b30 // fmla v16.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b0f // fmla v15.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b30 // fmla v16.4s, v25.4s, v21.s[3]
-	FMOVQ 224(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b11 // fmla v17.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b32 // fmla v18.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b11 // fmla v17.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b32 // fmla v18.4s, v25.4s, v21.s[3]
-	FMOVQ 240(R14), F22
-	WORD $0x4e162817 // trn1 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4f951b13 // fmla v19.4s, v24.4s, v21.s[2]
-	WORD $0x4f951b34 // fmla v20.4s, v25.4s, v21.s[2]
-	WORD $0x4e166817 // trn2 v23.16b, v0.16b, v22.16b
-	WORD $0x6e628efa // cmeq v26.8h, v23.8h, v2.8h
-	WORD $0x4f1d06f7 // sshr v23.8h, v23.8h, #3
-	WORD $0x4e211ef7 // and v23.16b, v23.16b, v1.16b
-	WORD $0x6eba1c97 // bit v23.16b, v4.16b, v26.16b
-	WORD $0x4e573818 // zip1 v24.8h, v0.8h, v23.8h
-	WORD $0x4e577819 // zip2 v25.8h, v0.8h, v23.8h
-	WORD $0x6e23df18 // fmul v24.4s, v24.4s, v3.4s
-	WORD $0x6e23df39 // fmul v25.4s, v25.4s, v3.4s
-	WORD $0x4fb51b13 // fmla v19.4s, v24.4s, v21.s[3]
-	WORD $0x4fb51b34 // fmla v20.4s, v25.4s, v21.s[3]
+	FMOVQ.P 16(R15), F19
+	FMOVQ 0(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312c3 // fmla v3.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312e4 // fmla v4.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312c3 // fmla v3.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312e4 // fmla v4.4s, v23.4s, v19.s[1]
+	FMOVQ 16(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312c5 // fmla v5.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312e6 // fmla v6.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312c5 // fmla v5.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312e6 // fmla v6.4s, v23.4s, v19.s[1]
+	FMOVQ 32(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312c7 // fmla v7.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312e8 // fmla v8.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312c7 // fmla v7.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312e8 // fmla v8.4s, v23.4s, v19.s[1]
+	FMOVQ 48(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312c9 // fmla v9.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312ea // fmla v10.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312c9 // fmla v9.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312ea // fmla v10.4s, v23.4s, v19.s[1]
+	FMOVQ 64(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312cb // fmla v11.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312ec // fmla v12.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312cb // fmla v11.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312ec // fmla v12.4s, v23.4s, v19.s[1]
+	FMOVQ 80(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312cd // fmla v13.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312ee // fmla v14.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312cd // fmla v13.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312ee // fmla v14.4s, v23.4s, v19.s[1]
+	FMOVQ 96(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312cf // fmla v15.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312f0 // fmla v16.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312cf // fmla v15.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312f0 // fmla v16.4s, v23.4s, v19.s[1]
+	FMOVQ 112(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f9312d1 // fmla v17.4s, v22.4s, v19.s[0]
+	WORD $0x4f9312f2 // fmla v18.4s, v23.4s, v19.s[0]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb312d1 // fmla v17.4s, v22.4s, v19.s[1]
+	WORD $0x4fb312f2 // fmla v18.4s, v23.4s, v19.s[1]
+	FMOVQ 128(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931ac3 // fmla v3.4s, v22.4s, v19.s[2]
+	WORD $0x4f931ae4 // fmla v4.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31ac3 // fmla v3.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31ae4 // fmla v4.4s, v23.4s, v19.s[3]
+	FMOVQ 144(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931ac5 // fmla v5.4s, v22.4s, v19.s[2]
+	WORD $0x4f931ae6 // fmla v6.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31ac5 // fmla v5.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31ae6 // fmla v6.4s, v23.4s, v19.s[3]
+	FMOVQ 160(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931ac7 // fmla v7.4s, v22.4s, v19.s[2]
+	WORD $0x4f931ae8 // fmla v8.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31ac7 // fmla v7.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31ae8 // fmla v8.4s, v23.4s, v19.s[3]
+	FMOVQ 176(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931ac9 // fmla v9.4s, v22.4s, v19.s[2]
+	WORD $0x4f931aea // fmla v10.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31ac9 // fmla v9.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31aea // fmla v10.4s, v23.4s, v19.s[3]
+	FMOVQ 192(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931acb // fmla v11.4s, v22.4s, v19.s[2]
+	WORD $0x4f931aec // fmla v12.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31acb // fmla v11.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31aec // fmla v12.4s, v23.4s, v19.s[3]
+	FMOVQ 208(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931acd // fmla v13.4s, v22.4s, v19.s[2]
+	WORD $0x4f931aee // fmla v14.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31acd // fmla v13.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31aee // fmla v14.4s, v23.4s, v19.s[3]
+	FMOVQ 224(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931acf // fmla v15.4s, v22.4s, v19.s[2]
+	WORD $0x4f931af0 // fmla v16.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31acf // fmla v15.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31af0 // fmla v16.4s, v23.4s, v19.s[3]
+	FMOVQ 240(R14), F20
+	WORD $0x4e142815 // trn1 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4f931ad1 // fmla v17.4s, v22.4s, v19.s[2]
+	WORD $0x4f931af2 // fmla v18.4s, v23.4s, v19.s[2]
+	WORD $0x4e146815 // trn2 v21.16b, v0.16b, v20.16b
+	WORD $0x4f1d06b5 // sshr v21.8h, v21.8h, #3
+	WORD $0x4e211eb5 // and v21.16b, v21.16b, v1.16b
+	WORD $0x4e553816 // zip1 v22.8h, v0.8h, v21.8h
+	WORD $0x4e557817 // zip2 v23.8h, v0.8h, v21.8h
+	WORD $0x6e22ded6 // fmul v22.4s, v22.4s, v2.4s
+	WORD $0x6e22def7 // fmul v23.4s, v23.4s, v2.4s
+	WORD $0x4fb31ad1 // fmla v17.4s, v22.4s, v19.s[3]
+	WORD $0x4fb31af2 // fmla v18.4s, v23.4s, v19.s[3]
 	ADD $256, R14
 	SUBS $4, R16
 	BGT columns5
@@ -8882,220 +8814,220 @@ columns5:
 	BNE else6
 	ADD R7, R3, R17
 	PRFM 0(R17), PLDL1KEEP
-	VMOVI $0x0, V25.B16
+	VMOVI $0x0, V23.B16
 	ADD R10, R3, R19
-	FMOVQ 0(R19), F24
-	WORD $0x4e193b16 // zip1 v22.16b, v24.16b, v25.16b
-	WORD $0x4e593ad5 // zip1 v21.8h, v22.8h, v25.8h
-	WORD $0x4e597ad6 // zip2 v22.8h, v22.8h, v25.8h
-	WORD $0x4e197b18 // zip2 v24.16b, v24.16b, v25.16b
-	WORD $0x4e593b17 // zip1 v23.8h, v24.8h, v25.8h
-	WORD $0x4e597b18 // zip2 v24.8h, v24.8h, v25.8h
+	FMOVQ 0(R19), F22
+	WORD $0x4e173ad4 // zip1 v20.16b, v22.16b, v23.16b
+	WORD $0x4e573a93 // zip1 v19.8h, v20.8h, v23.8h
+	WORD $0x4e577a94 // zip2 v20.8h, v20.8h, v23.8h
+	WORD $0x4e177ad6 // zip2 v22.16b, v22.16b, v23.16b
+	WORD $0x4e573ad5 // zip1 v21.8h, v22.8h, v23.8h
+	WORD $0x4e577ad6 // zip2 v22.8h, v22.8h, v23.8h
 	ADD $Format_ScaleShift, R0, R19
-	VLD1R (R19), [V25.S4]
-	WORD $0x6eb946b5 // ushl v21.4s, v21.4s, v25.4s
-	WORD $0x6eb946d6 // ushl v22.4s, v22.4s, v25.4s
-	WORD $0x6eb946f7 // ushl v23.4s, v23.4s, v25.4s
-	WORD $0x6eb94718 // ushl v24.4s, v24.4s, v25.4s
+	VLD1R (R19), [V23.S4]
+	WORD $0x6eb74673 // ushl v19.4s, v19.4s, v23.4s
+	WORD $0x6eb74694 // ushl v20.4s, v20.4s, v23.4s
+	WORD $0x6eb746b5 // ushl v21.4s, v21.4s, v23.4s
+	WORD $0x6eb746d6 // ushl v22.4s, v22.4s, v23.4s
 	ADD $Format_ScaleBase, R0, R20
-	VLD1R (R20), [V25.S4]
-	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x4eb986d6 // add v22.4s, v22.4s, v25.4s
-	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	VLD1R (R20), [V23.S4]
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb78694 // add v20.4s, v20.4s, v23.4s
+	WORD $0x4eb786b5 // add v21.4s, v21.4s, v23.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
 	B end7
 
 else6:
 	BHI else8
 	MOVD $0x3f800000, R17
-	VDUP R17, V25.S4
-	VMOV V25.B16, V21.B16
-	VMOV V25.B16, V22.B16
-	VMOV V25.B16, V23.B16
-	VMOV V25.B16, V24.B16
+	VDUP R17, V23.S4
+	VMOV V23.B16, V19.B16
+	VMOV V23.B16, V20.B16
+	VMOV V23.B16, V21.B16
+	VMOV V23.B16, V22.B16
 	B end9
 
 else8:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
 	PRFM 0(R19), PLDL1KEEP
-	FLDPQ 0(R17), (F21, F22)
-	FLDPQ 32(R17), (F23, F24)
+	FLDPQ 0(R17), (F19, F20)
+	FLDPQ 32(R17), (F21, F22)
 
 end9:
 
 end7:
 	ADD R10<<2, R8, R17
-	FLDPQ 0(R17), (F25, F26)
-	FLDPQ 32(R17), (F27, F28)
+	FLDPQ 0(R17), (F23, F24)
+	FLDPQ 32(R17), (F25, F26)
+	WORD $0x4e33cc77 // fmla v23.4s, v3.4s, v19.4s
+	WORD $0x4e34cc98 // fmla v24.4s, v4.4s, v20.4s
 	WORD $0x4e35ccb9 // fmla v25.4s, v5.4s, v21.4s
 	WORD $0x4e36ccda // fmla v26.4s, v6.4s, v22.4s
-	WORD $0x4e37ccfb // fmla v27.4s, v7.4s, v23.4s
-	WORD $0x4e38cd1c // fmla v28.4s, v8.4s, v24.4s
-	FSTPQ (F25, F26), 0(R17)
-	FSTPQ (F27, F28), 32(R17)
+	FSTPQ (F23, F24), 0(R17)
+	FSTPQ (F25, F26), 32(R17)
 	CMP $const_ByteScales, R1
 	BNE else10
-	VMOVI $0x0, V25.B16
+	VMOVI $0x0, V23.B16
 	ADD R10, R3, R17
-	FMOVQ 16(R17), F24
-	WORD $0x4e193b16 // zip1 v22.16b, v24.16b, v25.16b
-	WORD $0x4e593ad5 // zip1 v21.8h, v22.8h, v25.8h
-	WORD $0x4e597ad6 // zip2 v22.8h, v22.8h, v25.8h
-	WORD $0x4e197b18 // zip2 v24.16b, v24.16b, v25.16b
-	WORD $0x4e593b17 // zip1 v23.8h, v24.8h, v25.8h
-	WORD $0x4e597b18 // zip2 v24.8h, v24.8h, v25.8h
+	FMOVQ 16(R17), F22
+	WORD $0x4e173ad4 // zip1 v20.16b, v22.16b, v23.16b
+	WORD $0x4e573a93 // zip1 v19.8h, v20.8h, v23.8h
+	WORD $0x4e577a94 // zip2 v20.8h, v20.8h, v23.8h
+	WORD $0x4e177ad6 // zip2 v22.16b, v22.16b, v23.16b
+	WORD $0x4e573ad5 // zip1 v21.8h, v22.8h, v23.8h
+	WORD $0x4e577ad6 // zip2 v22.8h, v22.8h, v23.8h
 	ADD $Format_ScaleShift, R0, R17
-	VLD1R (R17), [V25.S4]
-	WORD $0x6eb946b5 // ushl v21.4s, v21.4s, v25.4s
-	WORD $0x6eb946d6 // ushl v22.4s, v22.4s, v25.4s
-	WORD $0x6eb946f7 // ushl v23.4s, v23.4s, v25.4s
-	WORD $0x6eb94718 // ushl v24.4s, v24.4s, v25.4s
+	VLD1R (R17), [V23.S4]
+	WORD $0x6eb74673 // ushl v19.4s, v19.4s, v23.4s
+	WORD $0x6eb74694 // ushl v20.4s, v20.4s, v23.4s
+	WORD $0x6eb746b5 // ushl v21.4s, v21.4s, v23.4s
+	WORD $0x6eb746d6 // ushl v22.4s, v22.4s, v23.4s
 	ADD $Format_ScaleBase, R0, R19
-	VLD1R (R19), [V25.S4]
-	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x4eb986d6 // add v22.4s, v22.4s, v25.4s
-	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	VLD1R (R19), [V23.S4]
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb78694 // add v20.4s, v20.4s, v23.4s
+	WORD $0x4eb786b5 // add v21.4s, v21.4s, v23.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
 	B end11
 
 else10:
 	BHI else12
 	MOVD $0x3f800000, R17
-	VDUP R17, V25.S4
-	VMOV V25.B16, V21.B16
-	VMOV V25.B16, V22.B16
-	VMOV V25.B16, V23.B16
-	VMOV V25.B16, V24.B16
+	VDUP R17, V23.S4
+	VMOV V23.B16, V19.B16
+	VMOV V23.B16, V20.B16
+	VMOV V23.B16, V21.B16
+	VMOV V23.B16, V22.B16
 	B end13
 
 else12:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
 	PRFM 64(R19), PLDL1KEEP
-	FLDPQ 64(R17), (F21, F22)
-	FLDPQ 96(R17), (F23, F24)
+	FLDPQ 64(R17), (F19, F20)
+	FLDPQ 96(R17), (F21, F22)
 
 end13:
 
 end11:
 	ADD R10<<2, R8, R17
-	FLDPQ 64(R17), (F25, F26)
-	FLDPQ 96(R17), (F27, F28)
+	FLDPQ 64(R17), (F23, F24)
+	FLDPQ 96(R17), (F25, F26)
+	WORD $0x4e33ccf7 // fmla v23.4s, v7.4s, v19.4s
+	WORD $0x4e34cd18 // fmla v24.4s, v8.4s, v20.4s
 	WORD $0x4e35cd39 // fmla v25.4s, v9.4s, v21.4s
 	WORD $0x4e36cd5a // fmla v26.4s, v10.4s, v22.4s
-	WORD $0x4e37cd7b // fmla v27.4s, v11.4s, v23.4s
-	WORD $0x4e38cd9c // fmla v28.4s, v12.4s, v24.4s
-	FSTPQ (F25, F26), 64(R17)
-	FSTPQ (F27, F28), 96(R17)
+	FSTPQ (F23, F24), 64(R17)
+	FSTPQ (F25, F26), 96(R17)
 	CMP $const_ByteScales, R1
 	BNE else14
-	VMOVI $0x0, V25.B16
+	VMOVI $0x0, V23.B16
 	ADD R10, R3, R17
-	FMOVQ 32(R17), F24
-	WORD $0x4e193b16 // zip1 v22.16b, v24.16b, v25.16b
-	WORD $0x4e593ad5 // zip1 v21.8h, v22.8h, v25.8h
-	WORD $0x4e597ad6 // zip2 v22.8h, v22.8h, v25.8h
-	WORD $0x4e197b18 // zip2 v24.16b, v24.16b, v25.16b
-	WORD $0x4e593b17 // zip1 v23.8h, v24.8h, v25.8h
-	WORD $0x4e597b18 // zip2 v24.8h, v24.8h, v25.8h
+	FMOVQ 32(R17), F22
+	WORD $0x4e173ad4 // zip1 v20.16b, v22.16b, v23.16b
+	WORD $0x4e573a93 // zip1 v19.8h, v20.8h, v23.8h
+	WORD $0x4e577a94 // zip2 v20.8h, v20.8h, v23.8h
+	WORD $0x4e177ad6 // zip2 v22.16b, v22.16b, v23.16b
+	WORD $0x4e573ad5 // zip1 v21.8h, v22.8h, v23.8h
+	WORD $0x4e577ad6 // zip2 v22.8h, v22.8h, v23.8h
 	ADD $Format_ScaleShift, R0, R17
-	VLD1R (R17), [V25.S4]
-	WORD $0x6eb946b5 // ushl v21.4s, v21.4s, v25.4s
-	WORD $0x6eb946d6 // ushl v22.4s, v22.4s, v25.4s
-	WORD $0x6eb946f7 // ushl v23.4s, v23.4s, v25.4s
-	WORD $0x6eb94718 // ushl v24.4s, v24.4s, v25.4s
+	VLD1R (R17), [V23.S4]
+	WORD $0x6eb74673 // ushl v19.4s, v19.4s, v23.4s
+	WORD $0x6eb74694 // ushl v20.4s, v20.4s, v23.4s
+	WORD $0x6eb746b5 // ushl v21.4s, v21.4s, v23.4s
+	WORD $0x6eb746d6 // ushl v22.4s, v22.4s, v23.4s
 	ADD $Format_ScaleBase, R0, R19
-	VLD1R (R19), [V25.S4]
-	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x4eb986d6 // add v22.4s, v22.4s, v25.4s
-	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	VLD1R (R19), [V23.S4]
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb78694 // add v20.4s, v20.4s, v23.4s
+	WORD $0x4eb786b5 // add v21.4s, v21.4s, v23.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
 	B end15
 
 else14:
 	BHI else16
 	MOVD $0x3f800000, R17
-	VDUP R17, V25.S4
-	VMOV V25.B16, V21.B16
-	VMOV V25.B16, V22.B16
-	VMOV V25.B16, V23.B16
-	VMOV V25.B16, V24.B16
+	VDUP R17, V23.S4
+	VMOV V23.B16, V19.B16
+	VMOV V23.B16, V20.B16
+	VMOV V23.B16, V21.B16
+	VMOV V23.B16, V22.B16
 	B end17
 
 else16:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
 	PRFM 128(R19), PLDL1KEEP
-	FLDPQ 128(R17), (F21, F22)
-	FLDPQ 160(R17), (F23, F24)
+	FLDPQ 128(R17), (F19, F20)
+	FLDPQ 160(R17), (F21, F22)
 
 end17:
 
 end15:
 	ADD R10<<2, R8, R17
-	FLDPQ 128(R17), (F25, F26)
-	FLDPQ 160(R17), (F27, F28)
+	FLDPQ 128(R17), (F23, F24)
+	FLDPQ 160(R17), (F25, F26)
+	WORD $0x4e33cd77 // fmla v23.4s, v11.4s, v19.4s
+	WORD $0x4e34cd98 // fmla v24.4s, v12.4s, v20.4s
 	WORD $0x4e35cdb9 // fmla v25.4s, v13.4s, v21.4s
 	WORD $0x4e36cdda // fmla v26.4s, v14.4s, v22.4s
-	WORD $0x4e37cdfb // fmla v27.4s, v15.4s, v23.4s
-	WORD $0x4e38ce1c // fmla v28.4s, v16.4s, v24.4s
-	FSTPQ (F25, F26), 128(R17)
-	FSTPQ (F27, F28), 160(R17)
+	FSTPQ (F23, F24), 128(R17)
+	FSTPQ (F25, F26), 160(R17)
 	CMP $const_ByteScales, R1
 	BNE else18
-	VMOVI $0x0, V25.B16
+	VMOVI $0x0, V23.B16
 	ADD R10, R3, R17
-	FMOVQ 48(R17), F24
-	WORD $0x4e193b16 // zip1 v22.16b, v24.16b, v25.16b
-	WORD $0x4e593ad5 // zip1 v21.8h, v22.8h, v25.8h
-	WORD $0x4e597ad6 // zip2 v22.8h, v22.8h, v25.8h
-	WORD $0x4e197b18 // zip2 v24.16b, v24.16b, v25.16b
-	WORD $0x4e593b17 // zip1 v23.8h, v24.8h, v25.8h
-	WORD $0x4e597b18 // zip2 v24.8h, v24.8h, v25.8h
+	FMOVQ 48(R17), F22
+	WORD $0x4e173ad4 // zip1 v20.16b, v22.16b, v23.16b
+	WORD $0x4e573a93 // zip1 v19.8h, v20.8h, v23.8h
+	WORD $0x4e577a94 // zip2 v20.8h, v20.8h, v23.8h
+	WORD $0x4e177ad6 // zip2 v22.16b, v22.16b, v23.16b
+	WORD $0x4e573ad5 // zip1 v21.8h, v22.8h, v23.8h
+	WORD $0x4e577ad6 // zip2 v22.8h, v22.8h, v23.8h
 	ADD $Format_ScaleShift, R0, R17
-	VLD1R (R17), [V25.S4]
-	WORD $0x6eb946b5 // ushl v21.4s, v21.4s, v25.4s
-	WORD $0x6eb946d6 // ushl v22.4s, v22.4s, v25.4s
-	WORD $0x6eb946f7 // ushl v23.4s, v23.4s, v25.4s
-	WORD $0x6eb94718 // ushl v24.4s, v24.4s, v25.4s
+	VLD1R (R17), [V23.S4]
+	WORD $0x6eb74673 // ushl v19.4s, v19.4s, v23.4s
+	WORD $0x6eb74694 // ushl v20.4s, v20.4s, v23.4s
+	WORD $0x6eb746b5 // ushl v21.4s, v21.4s, v23.4s
+	WORD $0x6eb746d6 // ushl v22.4s, v22.4s, v23.4s
 	ADD $Format_ScaleBase, R0, R19
-	VLD1R (R19), [V25.S4]
-	WORD $0x4eb986b5 // add v21.4s, v21.4s, v25.4s
-	WORD $0x4eb986d6 // add v22.4s, v22.4s, v25.4s
-	WORD $0x4eb986f7 // add v23.4s, v23.4s, v25.4s
-	WORD $0x4eb98718 // add v24.4s, v24.4s, v25.4s
+	VLD1R (R19), [V23.S4]
+	WORD $0x4eb78673 // add v19.4s, v19.4s, v23.4s
+	WORD $0x4eb78694 // add v20.4s, v20.4s, v23.4s
+	WORD $0x4eb786b5 // add v21.4s, v21.4s, v23.4s
+	WORD $0x4eb786d6 // add v22.4s, v22.4s, v23.4s
 	B end19
 
 else18:
 	BHI else20
 	MOVD $0x3f800000, R17
-	VDUP R17, V25.S4
-	VMOV V25.B16, V21.B16
-	VMOV V25.B16, V22.B16
-	VMOV V25.B16, V23.B16
-	VMOV V25.B16, V24.B16
+	VDUP R17, V23.S4
+	VMOV V23.B16, V19.B16
+	VMOV V23.B16, V20.B16
+	VMOV V23.B16, V21.B16
+	VMOV V23.B16, V22.B16
 	B end21
 
 else20:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
 	PRFM 192(R19), PLDL1KEEP
-	FLDPQ 192(R17), (F21, F22)
-	FLDPQ 224(R17), (F23, F24)
+	FLDPQ 192(R17), (F19, F20)
+	FLDPQ 224(R17), (F21, F22)
 
 end21:
 
 end19:
 	ADD R10<<2, R8, R17
-	FLDPQ 192(R17), (F25, F26)
-	FLDPQ 224(R17), (F27, F28)
+	FLDPQ 192(R17), (F23, F24)
+	FLDPQ 224(R17), (F25, F26)
+	WORD $0x4e33cdf7 // fmla v23.4s, v15.4s, v19.4s
+	WORD $0x4e34ce18 // fmla v24.4s, v16.4s, v20.4s
 	WORD $0x4e35ce39 // fmla v25.4s, v17.4s, v21.4s
 	WORD $0x4e36ce5a // fmla v26.4s, v18.4s, v22.4s
-	WORD $0x4e37ce7b // fmla v27.4s, v19.4s, v23.4s
-	WORD $0x4e38ce9c // fmla v28.4s, v20.4s, v24.4s
-	FSTPQ (F25, F26), 192(R17)
-	FSTPQ (F27, F28), 224(R17)
+	FSTPQ (F23, F24), 192(R17)
+	FSTPQ (F25, F26), 224(R17)
 	ADD R5<<2, R4
 	MOVD Tile_CodeStride(R0), R14
 	ADD R14, R2
@@ -9125,12 +9057,8 @@ TEXT ·decodeE5M2FNUZToF32NEON(SB), NOSPLIT, $0-8
 	VMOVI $0x0, V0.B16
 	MOVD $0x8fe08fe0, R11
 	VDUP R11, V1.S4
-	MOVD $0x80008000, R11
-	VDUP R11, V2.S4
 	MOVD $0x77000000, R11
-	VDUP R11, V3.S4
-	MOVD $0x7fc07fc0, R11
-	VDUP R11, V4.S4
+	VDUP R11, V2.S4
 	MOVD Tile_Groups(R0), R11
 
 group1:
@@ -9139,378 +9067,314 @@ group1:
 
 columns2:
 	ADD R7, R12, R14
-	PRFM 0(R14), PLDL1KEEP
-	PRFM 64(R14), PLDL1KEEP
-	PRFM 128(R14), PLDL1KEEP
-	PRFM 192(R14), PLDL1KEEP
-	FMOVQ 0(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 0(R4)
-	FMOVQ F8, 16(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 256(R4)
-	FMOVQ F8, 272(R4)
-	FMOVQ 16(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 32(R4)
-	FMOVQ F8, 48(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 288(R4)
-	FMOVQ F8, 304(R4)
-	FMOVQ 32(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 64(R4)
-	FMOVQ F8, 80(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 320(R4)
-	FMOVQ F8, 336(R4)
-	FMOVQ 48(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 96(R4)
-	FMOVQ F8, 112(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 352(R4)
-	FMOVQ F8, 368(R4)
-	FMOVQ 64(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 128(R4)
-	FMOVQ F8, 144(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 384(R4)
-	FMOVQ F8, 400(R4)
-	FMOVQ 80(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 160(R4)
-	FMOVQ F8, 176(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 416(R4)
-	FMOVQ F8, 432(R4)
-	FMOVQ 96(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 192(R4)
-	FMOVQ F8, 208(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 448(R4)
-	FMOVQ F8, 464(R4)
-	FMOVQ 112(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 224(R4)
-	FMOVQ F8, 240(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 480(R4)
-	FMOVQ F8, 496(R4)
-	FMOVQ 128(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 512(R4)
-	FMOVQ F8, 528(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 768(R4)
-	FMOVQ F8, 784(R4)
-	FMOVQ 144(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 544(R4)
-	FMOVQ F8, 560(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 800(R4)
-	FMOVQ F8, 816(R4)
-	FMOVQ 160(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 576(R4)
-	FMOVQ F8, 592(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 832(R4)
-	FMOVQ F8, 848(R4)
-	FMOVQ 176(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 608(R4)
-	FMOVQ F8, 624(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 864(R4)
-	FMOVQ F8, 880(R4)
-	FMOVQ 192(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 640(R4)
-	FMOVQ F8, 656(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 896(R4)
-	FMOVQ F8, 912(R4)
-	FMOVQ 208(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 672(R4)
-	FMOVQ F8, 688(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 928(R4)
-	FMOVQ F8, 944(R4)
-	FMOVQ 224(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 704(R4)
-	FMOVQ F8, 720(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 960(R4)
-	FMOVQ F8, 976(R4)
-	FMOVQ 240(R12), F5
-	WORD $0x4e052806 // trn1 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 736(R4)
-	FMOVQ F8, 752(R4)
-	WORD $0x4e056806 // trn2 v6.16b, v0.16b, v5.16b
-	WORD $0x6e628cc9 // cmeq v9.8h, v6.8h, v2.8h
-	WORD $0x4f1d04c6 // sshr v6.8h, v6.8h, #3
-	WORD $0x4e211cc6 // and v6.16b, v6.16b, v1.16b
-	WORD $0x6ea91c86 // bit v6.16b, v4.16b, v9.16b
-	WORD $0x4e463807 // zip1 v7.8h, v0.8h, v6.8h
-	WORD $0x4e467808 // zip2 v8.8h, v0.8h, v6.8h
-	WORD $0x6e23dce7 // fmul v7.4s, v7.4s, v3.4s
-	WORD $0x6e23dd08 // fmul v8.4s, v8.4s, v3.4s
-	FMOVQ F7, 992(R4)
-	FMOVQ F8, 1008(R4)
+	PRFM 0(R14), PLDL2KEEP
+	PRFM 64(R14), PLDL2KEEP
+	PRFM 128(R14), PLDL2KEEP
+	PRFM 192(R14), PLDL2KEEP
+	FMOVQ 0(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 0(R4)
+	FMOVQ F6, 16(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 256(R4)
+	FMOVQ F6, 272(R4)
+	FMOVQ 16(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 32(R4)
+	FMOVQ F6, 48(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 288(R4)
+	FMOVQ F6, 304(R4)
+	FMOVQ 32(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 64(R4)
+	FMOVQ F6, 80(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 320(R4)
+	FMOVQ F6, 336(R4)
+	FMOVQ 48(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 96(R4)
+	FMOVQ F6, 112(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 352(R4)
+	FMOVQ F6, 368(R4)
+	FMOVQ 64(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 128(R4)
+	FMOVQ F6, 144(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 384(R4)
+	FMOVQ F6, 400(R4)
+	FMOVQ 80(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 160(R4)
+	FMOVQ F6, 176(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 416(R4)
+	FMOVQ F6, 432(R4)
+	FMOVQ 96(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 192(R4)
+	FMOVQ F6, 208(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 448(R4)
+	FMOVQ F6, 464(R4)
+	FMOVQ 112(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 224(R4)
+	FMOVQ F6, 240(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 480(R4)
+	FMOVQ F6, 496(R4)
+	FMOVQ 128(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 512(R4)
+	FMOVQ F6, 528(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 768(R4)
+	FMOVQ F6, 784(R4)
+	FMOVQ 144(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 544(R4)
+	FMOVQ F6, 560(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 800(R4)
+	FMOVQ F6, 816(R4)
+	FMOVQ 160(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 576(R4)
+	FMOVQ F6, 592(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 832(R4)
+	FMOVQ F6, 848(R4)
+	FMOVQ 176(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 608(R4)
+	FMOVQ F6, 624(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 864(R4)
+	FMOVQ F6, 880(R4)
+	FMOVQ 192(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 640(R4)
+	FMOVQ F6, 656(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 896(R4)
+	FMOVQ F6, 912(R4)
+	FMOVQ 208(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 672(R4)
+	FMOVQ F6, 688(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 928(R4)
+	FMOVQ F6, 944(R4)
+	FMOVQ 224(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 704(R4)
+	FMOVQ F6, 720(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 960(R4)
+	FMOVQ F6, 976(R4)
+	FMOVQ 240(R12), F3
+	WORD $0x4e032804 // trn1 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 736(R4)
+	FMOVQ F6, 752(R4)
+	WORD $0x4e036804 // trn2 v4.16b, v0.16b, v3.16b
+	WORD $0x4f1d0484 // sshr v4.8h, v4.8h, #3
+	WORD $0x4e211c84 // and v4.16b, v4.16b, v1.16b
+	WORD $0x4e443805 // zip1 v5.8h, v0.8h, v4.8h
+	WORD $0x4e447806 // zip2 v6.8h, v0.8h, v4.8h
+	WORD $0x6e22dca5 // fmul v5.4s, v5.4s, v2.4s
+	WORD $0x6e22dcc6 // fmul v6.4s, v6.4s, v2.4s
+	FMOVQ F5, 992(R4)
+	FMOVQ F6, 1008(R4)
 	ADD $1024, R4
 	ADD $256, R12
 	SUBS $4, R13
@@ -10070,7 +9934,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F19
@@ -10107,7 +9971,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F16, F17)
 	FLDPQ 32(R17), (F18, F19)
 
@@ -10170,7 +10034,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 64(R19), PLDL1KEEP
+	PRFM 64(R19), PLDL2KEEP
 	FLDPQ 64(R17), (F16, F17)
 	FLDPQ 96(R17), (F18, F19)
 
@@ -10337,7 +10201,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F15
@@ -10374,7 +10238,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F12, F13)
 	FLDPQ 32(R17), (F14, F15)
 
@@ -10571,7 +10435,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F19
@@ -10608,7 +10472,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F16, F17)
 	FLDPQ 32(R17), (F18, F19)
 
@@ -10835,7 +10699,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V24.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F23
@@ -10872,7 +10736,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F20, F21)
 	FLDPQ 32(R17), (F22, F23)
 
@@ -11129,7 +10993,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R17
-	PRFM 0(R17), PLDL1KEEP
+	PRFM 0(R17), PLDL2KEEP
 	VMOVI $0x0, V28.B16
 	ADD R10, R3, R19
 	FMOVQ 0(R19), F27
@@ -11166,7 +11030,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R17
 	ADD R7, R17, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	FLDPQ 0(R17), (F24, F25)
 	FLDPQ 32(R17), (F26, F27)
 
@@ -11939,8 +11803,8 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 64(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 64(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -12174,7 +12038,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F20
@@ -12211,7 +12075,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 	FLDPQ 32(R19), (F19, F20)
 
@@ -12293,7 +12157,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F17, F18)
 	FLDPQ 96(R19), (F19, F20)
 
@@ -13198,10 +13062,10 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 64(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 320(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 64(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 320(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -13459,7 +13323,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F21
@@ -13496,7 +13360,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 	FLDPQ 32(R19), (F20, F21)
 
@@ -13578,7 +13442,7 @@ else12:
 else14:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F18, F19)
 	FLDPQ 96(R19), (F20, F21)
 
@@ -14634,14 +14498,14 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 64(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 320(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 576(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
-	PRFM 832(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 64(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 320(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 576(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
+	PRFM 832(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F17
 	VLD1.P (R22)(R6), [V18.B16]
@@ -15107,7 +14971,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R21
 	FMOVQ 0(R21), F20
@@ -15144,7 +15008,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F17, F18)
 	FLDPQ 32(R20), (F19, F20)
 
@@ -15226,7 +15090,7 @@ else12:
 else14:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 64(R21), PLDL1KEEP
+	PRFM 64(R21), PLDL2KEEP
 	FLDPQ 64(R20), (F17, F18)
 	FLDPQ 96(R20), (F19, F20)
 
@@ -15418,6 +15282,91 @@ round3:
 	BGT round3
 	WORD $0x4eb1b98c // addv s12, v12.4s
 	FMOVS F12, R10
+	MULW R5, R10, R11
+	MOVW R11, Stat_Start(R1)
+	ADD $Stat__size, R1
+	SUBS $1, R6
+	BGT group1
+	RET
+
+// func quantizeBF16NEON(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
+TEXT ·quantizeBF16NEON(SB), NOSPLIT, $0-88
+	MOVD codes_base+0(FP), R0
+	MOVD stats_base+24(FP), R1
+	MOVD x_base+48(FP), R2
+	MOVD cols+72(FP), R3
+	MOVWU offset+84(FP), R4
+	NEGW R4, R5
+	VMOVI $0x0, V0.B16
+	MOVWU floor+80(FP), R6
+	VDUP R6, V1.S4
+	MOVD $0x3f800000, R6
+	VDUP R6, V2.S4
+	MOVD $0x42fe0000, R6
+	VDUP R6, V3.S4
+	MOVD stats_len+32(FP), R6
+
+group1:
+	VMOV V1.B16, V8.B16
+	VMOV V1.B16, V9.B16
+	VMOV V1.B16, V10.B16
+	VMOV V1.B16, V11.B16
+	MOVD R2, R7
+	MOVD R3, R8
+
+peak2:
+	FLDPQ.P 32(R7), (F5, F7)
+	WORD $0x4e453804 // zip1 v4.8h, v0.8h, v5.8h
+	WORD $0x4e457805 // zip2 v5.8h, v0.8h, v5.8h
+	WORD $0x4e473806 // zip1 v6.8h, v0.8h, v7.8h
+	WORD $0x4e477807 // zip2 v7.8h, v0.8h, v7.8h
+	WORD $0x4ea0f884 // fabs v4.4s, v4.4s
+	WORD $0x4ea0f8a5 // fabs v5.4s, v5.4s
+	WORD $0x4ea0f8c6 // fabs v6.4s, v6.4s
+	WORD $0x4ea0f8e7 // fabs v7.4s, v7.4s
+	WORD $0x4ea46508 // smax v8.4s, v8.4s, v4.4s
+	WORD $0x4ea56529 // smax v9.4s, v9.4s, v5.4s
+	WORD $0x4ea6654a // smax v10.4s, v10.4s, v6.4s
+	WORD $0x4ea7656b // smax v11.4s, v11.4s, v7.4s
+	SUBS $16, R8
+	BGT peak2
+	WORD $0x4eaa6508 // smax v8.4s, v8.4s, v10.4s
+	WORD $0x4eab6529 // smax v9.4s, v9.4s, v11.4s
+	WORD $0x4ea96508 // smax v8.4s, v8.4s, v9.4s
+	WORD $0x4eb0a908 // smaxv s8, v8.4s
+	FDIVS F8, F2, F12
+	FMULS F3, F12
+	FDIVS F12, F2, F9
+	FSUBS F8, F8
+	FADDS F8, F9
+	FMOVS F9, Stat_Scale(R1)
+	VMOVI $0, V13.B16
+	MOVD R3, R9
+
+round3:
+	FLDPQ.P 32(R2), (F5, F7)
+	WORD $0x4e453804 // zip1 v4.8h, v0.8h, v5.8h
+	WORD $0x4e457805 // zip2 v5.8h, v0.8h, v5.8h
+	WORD $0x4e473806 // zip1 v6.8h, v0.8h, v7.8h
+	WORD $0x4e477807 // zip2 v7.8h, v0.8h, v7.8h
+	WORD $0x4f8c9084 // fmul v4.4s, v4.4s, v12.s[0]
+	WORD $0x4f8c90a5 // fmul v5.4s, v5.4s, v12.s[0]
+	WORD $0x4f8c90c6 // fmul v6.4s, v6.4s, v12.s[0]
+	WORD $0x4f8c90e7 // fmul v7.4s, v7.4s, v12.s[0]
+	WORD $0x4e21a884 // fcvtns v4.4s, v4.4s
+	WORD $0x4e21a8a5 // fcvtns v5.4s, v5.4s
+	WORD $0x4e21a8c6 // fcvtns v6.4s, v6.4s
+	WORD $0x4e21a8e7 // fcvtns v7.4s, v7.4s
+	WORD $0x4e451884 // uzp1 v4.8h, v4.8h, v5.8h
+	WORD $0x4e4718c6 // uzp1 v6.8h, v6.8h, v7.8h
+	WORD $0x4e061885 // uzp1 v5.16b, v4.16b, v6.16b
+	FMOVQ.P F5, 16(R0)
+	WORD $0x4e668484 // add v4.8h, v4.8h, v6.8h
+	WORD $0x4e60688d // sadalp v13.4s, v4.8h
+	SUBS $16, R9
+	BGT round3
+	WORD $0x4eb1b9ad // addv s13, v13.4s
+	FMOVS F13, R10
 	MULW R5, R10, R11
 	MOVW R11, Stat_Start(R1)
 	ADD $Stat__size, R1
@@ -16209,8 +16158,8 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 64(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 64(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -16340,7 +16289,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F20
@@ -16377,7 +16326,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 	FLDPQ 32(R19), (F19, F20)
 
@@ -16459,7 +16408,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F17, F18)
 	FLDPQ 96(R19), (F19, F20)
 
@@ -16587,7 +16536,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F13
 	VLD1.P (R21)(R6), [V14.B16]
@@ -16674,7 +16623,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F16
@@ -16711,7 +16660,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F13, F14)
 	FLDPQ 32(R19), (F15, F16)
 
@@ -16861,7 +16810,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -16965,7 +16914,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F20
@@ -17002,7 +16951,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 	FLDPQ 32(R19), (F19, F20)
 
@@ -17164,7 +17113,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F11
 	VLD1.P (R21)(R6), [V12.B16]
@@ -17231,7 +17180,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V13.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F12
@@ -17259,7 +17208,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F11, F12)
 
 end10:
@@ -17400,7 +17349,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F13
 	VLD1.P (R21)(R6), [V14.B16]
@@ -17476,7 +17425,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V15.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F14
@@ -17504,7 +17453,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F13, F14)
 
 end10:
@@ -17657,7 +17606,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F15
 	VLD1.P (R21)(R6), [V16.B16]
@@ -17742,7 +17691,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F16
@@ -17770,7 +17719,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F15, F16)
 
 end10:
@@ -17935,7 +17884,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -18029,7 +17978,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V19.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F18
@@ -18057,7 +18006,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 
 end10:
@@ -18905,10 +18854,10 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 64(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 320(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 64(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 320(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -19062,7 +19011,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F21
@@ -19099,7 +19048,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 	FLDPQ 32(R19), (F20, F21)
 
@@ -19181,7 +19130,7 @@ else12:
 else14:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F18, F19)
 	FLDPQ 96(R19), (F20, F21)
 
@@ -19335,8 +19284,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F14
 	VLD1.P (R21)(R6), [V15.B16]
@@ -19435,7 +19384,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V18.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F17
@@ -19472,7 +19421,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F14, F15)
 	FLDPQ 32(R19), (F16, F17)
 
@@ -19652,8 +19601,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -19769,7 +19718,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F21
@@ -19806,7 +19755,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 	FLDPQ 32(R19), (F20, F21)
 
@@ -19989,8 +19938,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F12
 	VLD1.P (R21)(R6), [V13.B16]
@@ -20063,7 +20012,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V14.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F13
@@ -20091,7 +20040,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F12, F13)
 
 end11:
@@ -20255,8 +20204,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F14
 	VLD1.P (R21)(R6), [V15.B16]
@@ -20338,7 +20287,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F15
@@ -20366,7 +20315,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F14, F15)
 
 end11:
@@ -20544,8 +20493,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -20636,7 +20585,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V18.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F17
@@ -20664,7 +20613,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F16, F17)
 
 end11:
@@ -20856,8 +20805,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -20957,7 +20906,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F19
@@ -20985,7 +20934,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 
 end11:
@@ -21760,14 +21709,14 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 64(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 320(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 576(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
-	PRFM 832(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 64(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 320(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 576(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
+	PRFM 832(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F17
 	VLD1.P (R22)(R6), [V18.B16]
@@ -21905,7 +21854,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R21
 	FMOVQ 0(R21), F20
@@ -21942,7 +21891,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F17, F18)
 	FLDPQ 32(R20), (F19, F20)
 
@@ -22024,7 +21973,7 @@ else12:
 else14:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 64(R21), PLDL1KEEP
+	PRFM 64(R21), PLDL2KEEP
 	FLDPQ 64(R20), (F17, F18)
 	FLDPQ 96(R20), (F19, F20)
 
@@ -22191,10 +22140,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F13
 	VLD1.P (R22)(R6), [V14.B16]
@@ -22285,7 +22234,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R21
 	FMOVQ 0(R21), F16
@@ -22322,7 +22271,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F13, F14)
 	FLDPQ 32(R20), (F15, F16)
 
@@ -22521,10 +22470,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F17
 	VLD1.P (R22)(R6), [V18.B16]
@@ -22632,7 +22581,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R21
 	FMOVQ 0(R21), F20
@@ -22669,7 +22618,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F17, F18)
 	FLDPQ 32(R20), (F19, F20)
 
@@ -22890,10 +22839,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F11
 	VLD1.P (R22)(R6), [V12.B16]
@@ -22962,7 +22911,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V13.B16
 	ADD R10, R3, R21
 	FMOVD 0(R21), F12
@@ -22990,7 +22939,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F11, F12)
 
 end11:
@@ -23200,10 +23149,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F13
 	VLD1.P (R22)(R6), [V14.B16]
@@ -23281,7 +23230,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V15.B16
 	ADD R10, R3, R21
 	FMOVD 0(R21), F14
@@ -23309,7 +23258,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F13, F14)
 
 end11:
@@ -23541,10 +23490,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F15
 	VLD1.P (R22)(R6), [V16.B16]
@@ -23631,7 +23580,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R21
 	FMOVD 0(R21), F16
@@ -23659,7 +23608,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F15, F16)
 
 end11:
@@ -23913,10 +23862,10 @@ strip6:
 
 columns7:
 	ADD R7, R19, R22
-	PRFM 0(R22), PLDL1KEEP
-	PRFM 256(R22), PLDL1KEEP
-	PRFM 512(R22), PLDL1KEEP
-	PRFM 768(R22), PLDL1KEEP
+	PRFM 0(R22), PLDL2KEEP
+	PRFM 256(R22), PLDL2KEEP
+	PRFM 512(R22), PLDL2KEEP
+	PRFM 768(R22), PLDL2KEEP
 	ADD R6, R20, R22
 	FMOVQ.P 16(R20), F17
 	VLD1.P (R22)(R6), [V18.B16]
@@ -24012,7 +23961,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	VMOVI $0x0, V19.B16
 	ADD R10, R3, R21
 	FMOVD 0(R21), F18
@@ -24040,7 +23989,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R20
 	ADD R7, R20, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	FLDPQ 0(R20), (F17, F18)
 
 end11:
@@ -24761,14 +24710,14 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 64(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 320(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 576(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
-	PRFM 832(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 64(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 320(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 576(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
+	PRFM 832(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -24874,7 +24823,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F19
@@ -24911,7 +24860,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F16, F17)
 	FLDPQ 32(R19), (F18, F19)
 
@@ -24993,7 +24942,7 @@ else11:
 else13:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 64(R20), PLDL1KEEP
+	PRFM 64(R20), PLDL2KEEP
 	FLDPQ 64(R19), (F16, F17)
 	FLDPQ 96(R19), (F18, F19)
 
@@ -25120,10 +25069,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F12
 	VLD1.P (R21)(R6), [V13.B16]
@@ -25198,7 +25147,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F15
@@ -25235,7 +25184,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F12, F13)
 	FLDPQ 32(R19), (F14, F15)
 
@@ -25384,10 +25333,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -25479,7 +25428,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F19
@@ -25516,7 +25465,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F16, F17)
 	FLDPQ 32(R19), (F18, F19)
 
@@ -25677,10 +25626,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F10
 	VLD1.P (R21)(R6), [V11.B16]
@@ -25741,7 +25690,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V12.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F11
@@ -25769,7 +25718,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F10, F11)
 
 end10:
@@ -25909,10 +25858,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F12
 	VLD1.P (R21)(R6), [V13.B16]
@@ -25982,7 +25931,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V14.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F13
@@ -26010,7 +25959,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F12, F13)
 
 end10:
@@ -26162,10 +26111,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F14
 	VLD1.P (R21)(R6), [V15.B16]
@@ -26244,7 +26193,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F15
@@ -26272,7 +26221,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F14, F15)
 
 end10:
@@ -26436,10 +26385,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -26527,7 +26476,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V18.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F17
@@ -26555,7 +26504,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F16, F17)
 
 end10:
@@ -26734,7 +26683,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -26842,7 +26791,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V22.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F21
@@ -26879,7 +26828,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 	FLDPQ 32(R19), (F20, F21)
 
@@ -27047,7 +26996,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F13
 	VLD1.P (R21)(R6), [V14.B16]
@@ -27124,7 +27073,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F15
@@ -27152,7 +27101,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F14, F15)
 
 end10:
@@ -27299,7 +27248,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F13
 	VLD1.P (R21)(R6), [V14.B16]
@@ -27377,7 +27326,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V16.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F15
@@ -27405,7 +27354,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F14, F15)
 
 end10:
@@ -27566,7 +27515,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -27659,7 +27608,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F19
@@ -27687,7 +27636,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 
 end10:
@@ -27860,7 +27809,7 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F17
 	VLD1.P (R21)(R6), [V18.B16]
@@ -27954,7 +27903,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V20.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F19
@@ -27982,7 +27931,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F18, F19)
 
 end10:
@@ -28199,8 +28148,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -28320,7 +28269,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V23.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F22
@@ -28357,7 +28306,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F19, F20)
 	FLDPQ 32(R19), (F21, F22)
 
@@ -28552,8 +28501,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F14
 	VLD1.P (R21)(R6), [V15.B16]
@@ -28636,7 +28585,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F16
@@ -28664,7 +28613,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F15, F16)
 
 end11:
@@ -28838,8 +28787,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F14
 	VLD1.P (R21)(R6), [V15.B16]
@@ -28923,7 +28872,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V17.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F16
@@ -28951,7 +28900,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F15, F16)
 
 end11:
@@ -29143,8 +29092,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -29243,7 +29192,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F20
@@ -29271,7 +29220,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F19, F20)
 
 end11:
@@ -29475,8 +29424,8 @@ else6:
 
 columns7:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F18
 	VLD1.P (R21)(R6), [V19.B16]
@@ -29576,7 +29525,7 @@ columns7:
 	CMP $const_ByteScales, R1
 	BNE else8
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F20
@@ -29604,7 +29553,7 @@ else8:
 else10:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F19, F20)
 
 end11:
@@ -29782,10 +29731,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -29881,7 +29830,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V21.B16
 	ADD R10, R3, R20
 	FMOVQ 0(R20), F20
@@ -29918,7 +29867,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 	FLDPQ 32(R19), (F19, F20)
 
@@ -30085,10 +30034,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F12
 	VLD1.P (R21)(R6), [V13.B16]
@@ -30159,7 +30108,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V15.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F14
@@ -30187,7 +30136,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F13, F14)
 
 end10:
@@ -30333,10 +30282,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F12
 	VLD1.P (R21)(R6), [V13.B16]
@@ -30408,7 +30357,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V15.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F14
@@ -30436,7 +30385,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F13, F14)
 
 end10:
@@ -30596,10 +30545,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -30686,7 +30635,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V19.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F18
@@ -30714,7 +30663,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 
 end10:
@@ -30886,10 +30835,10 @@ strip5:
 
 columns6:
 	ADD R7, R17, R21
-	PRFM 0(R21), PLDL1KEEP
-	PRFM 256(R21), PLDL1KEEP
-	PRFM 512(R21), PLDL1KEEP
-	PRFM 768(R21), PLDL1KEEP
+	PRFM 0(R21), PLDL2KEEP
+	PRFM 256(R21), PLDL2KEEP
+	PRFM 512(R21), PLDL2KEEP
+	PRFM 768(R21), PLDL2KEEP
 	ADD R6, R19, R21
 	FMOVQ.P 16(R19), F16
 	VLD1.P (R21)(R6), [V17.B16]
@@ -30977,7 +30926,7 @@ columns6:
 	CMP $const_ByteScales, R1
 	BNE else7
 	ADD R7, R3, R19
-	PRFM 0(R19), PLDL1KEEP
+	PRFM 0(R19), PLDL2KEEP
 	VMOVI $0x0, V19.B16
 	ADD R10, R3, R20
 	FMOVD 0(R20), F18
@@ -31005,7 +30954,7 @@ else7:
 else9:
 	ADD R10<<2, R3, R19
 	ADD R7, R19, R20
-	PRFM 0(R20), PLDL1KEEP
+	PRFM 0(R20), PLDL2KEEP
 	FLDPQ 0(R19), (F17, F18)
 
 end10:

@@ -122,7 +122,7 @@ func (t *tile) byteFloats() func(codes general, _ int, use use) {
 				t.Load(codes, step*t.stepBytes()+8*v, packed)
 				for col := range 2 {
 					t.Op(fmt.Sprintf("trn%d.16b", col+1), tops, zero, packed)
-					t.Scope(func() { widen(pair, tops, zero) })
+					widen(pair, tops, zero)
 					use(2*step+col, v, pair[0])
 					use(2*step+col, v+1, pair[1])
 				}
@@ -144,14 +144,10 @@ func (t *tile) byteWidener() func(pair []vector, tops, zero vector) {
 	case e5m2:
 		return func(pair []vector, tops, _ vector) { widenF16(t.function, pair[0], pair[1], tops) }
 	default: // E5M2FNUZ goes into the fields of a BF16, since no F16 holds its largest values
-		fields, nanCode, gain := t.Words(0x8FE08FE0), t.Words(0x80008000), t.Words(math.Float32bits(0x1p111))
-		quietNaN := t.Words(0x7FC07FC0)
+		fields, gain := t.Words(0x8FE08FE0), t.Words(math.Float32bits(0x1p111))
 		return func(pair []vector, tops, zero vector) {
-			nan := t.Vector()
-			t.Op("cmeq.8h", nan, tops, nanCode)
 			t.Op("sshr.8h", tops, tops, 3)
 			t.Op("and.16b", tops, tops, fields)
-			t.Op("bit.16b", tops, quietNaN, nan)
 			interleave(t.function, "8h", pair[0], pair[1], zero, tops)
 			each(t.function, "fmul.4s", pair, gain)
 		}

@@ -73,7 +73,7 @@ func (p *products) limits() {
 			data := f.Arg("data_base")
 			f.Loop("block", f.Arg("data_len"), block, func() {
 				if name == "readAhead" {
-					f.Prefetch(data, ahead, block)
+					f.Prefetch(1, data, ahead, block)
 				}
 				f.Next(data, f.Vectors(block/16)...)
 			})

@@ -1,11 +1,19 @@
 package main
 
-import "math"
+import (
+	"fmt"
+	"math"
+)
 
 // rowKernels installs what runs on the activations before a product and on the sums after it.
 func (p *products) rowKernels() {
-	const signature = "(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)"
-	p.line("b.quantize = %s", p.Func("quantizeNEON", signature, quantizeRow))
+	const signature = "(codes []byte, stats []Stat, x []%s, cols int, floor float32, offset int32)"
+	p.line("b.quantize = %s", p.Func("quantizeNEON", fmt.Sprintf(signature, "float32"), func(f *function) {
+		quantizeRow(f, f32)
+	}))
+	p.line("b.quantizeBF16 = %s", p.Func("quantizeBF16NEON", fmt.Sprintf(signature, "byte"), func(f *function) {
+		quantizeRow(f, bf16)
+	}))
 	for _, format := range []dense{f32, bf16} {
 		name := "finish" + string(format)
 		p.line("b.%s = %s", name, p.Func(name+"NEON", "(y []byte, sums, scales, bias []float32)", func(f *function) {
@@ -14,9 +22,9 @@ func (p *products) rowKernels() {
 	}
 }
 
-func quantizeRow(f *function) {
+func quantizeRow(f *function, format dense) {
 	codes, stats, x, cols := f.Arg("codes_base"), f.Arg("stats_base"), f.Arg("x_base"), f.Arg("cols")
-	offset := f.Get("NEGW %v", f.Arg("offset"))
+	offset, r := f.Get("NEGW %v", f.Arg("offset")), newReader(f, format)
 	floor, one, top := f.ArgWords("floor"), f.Words(math.Float32bits(1)), f.Words(math.Float32bits(127))
 	f.Loop("group", f.Arg("stats_len"), 1, func() {
 		values, peaks, factor, total := f.Vectors(4), f.Vectors(4), f.Vector(), f.Vector()
@@ -25,7 +33,7 @@ func quantizeRow(f *function) {
 		}
 		ahead := f.Get("MOVD %v", x)
 		f.Loop("peak", f.Get("MOVD %v", cols), unit, func() {
-			f.Next(ahead, values...)
+			r.read(ahead, values)
 			each(f, "fabs.4s", values)
 			pairwise(f, "smax.4s", peaks, values)
 		})
@@ -39,7 +47,7 @@ func quantizeRow(f *function) {
 		f.Go("FMOVS %v, Stat_Scale(%v)", scale, stats)
 		f.Clear(total)
 		f.Loop("round", f.Get("MOVD %v", cols), unit, func() {
-			f.Next(x, values...)
+			r.read(x, values)
 			each(f, "fmul.4s[]", values, factor, 0)
 			each(f, "fcvtns.4s", values)
 			f.Op("uzp1.8h", values[0], values[0], values[1])

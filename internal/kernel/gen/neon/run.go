@@ -48,7 +48,7 @@ func (r *run) when(flag string, then, otherwise func()) {
 // groups runs body for each group, which reads size bytes of source.
 func (r *run) groups(source general, size int, body func()) {
 	r.Loop("group", r.field("count"), group, func() {
-		r.Scope(func() { r.Prefetch(r.Get("ADD %v, %v", r.ahead, source), 0, size) })
+		r.Scope(func() { r.Prefetch(1, r.Get("ADD %v, %v", r.ahead, source), 0, size) })
 		if !r.perElement {
 			for range group / 16 {
 				r.blocks = append(r.blocks, r.Get("LSR $32, %v", r.position))

@@ -99,13 +99,22 @@ func (t *tile) columns(codes general, cols int, body func()) {
 			t.Scope(func() {
 				ahead := t.Get("ADD %v, %v", t.ahead, codes)
 				for step := range steps {
-					t.Prefetch(ahead, step*t.stepBytes(), 4*t.width*t.rowBytes)
+					t.Prefetch(t.cacheLevel(), ahead, step*t.stepBytes(), 4*t.width*t.rowBytes)
 				}
 			})
 		}
 		body()
 		t.Advance(codes, steps*t.stepBytes())
 	})
+}
+
+// cacheLevel is where to prefetch. A kernel of several strips looks whole groups
+// ahead, which would push the activations out of the first level.
+func (t *tile) cacheLevel() int {
+	if t.rows == 1 {
+		return 1
+	}
+	return 2
 }
 
 // activations fills a register for each row from x, which then moves on.
@@ -170,7 +179,7 @@ func (t *tile) zeroPoints(first, count int) []vector {
 // scales takes registers with those of a chunk.
 func (t *tile) scales(first, count int) []vector {
 	scales := t.Vectors(count)
-	prefetch := func(at general, offset int) { t.Prefetch(t.Get("ADD %v, %v", t.ahead, at), offset, 1) }
+	prefetch := func(at general, offset int) { t.Prefetch(t.cacheLevel(), t.Get("ADD %v, %v", t.ahead, at), offset, 1) }
 	fromBytes := func() {
 		if first == 0 {
 			prefetch(t.headers, 0)

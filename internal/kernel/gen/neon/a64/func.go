@@ -182,10 +182,10 @@ func (f *Func) Put(base R, vs ...V) {
 // Advance adds a constant to r.
 func (f *Func) Advance(r R, bytes int) { f.Go("ADD $%d, %v", bytes, r) }
 
-// Prefetch asks for the cache lines of size bytes at offset from base.
-func (f *Func) Prefetch(base R, offset, size int) {
+// Prefetch asks for the lines of size bytes at offset from base, in the cache of that level.
+func (f *Func) Prefetch(level int, base R, offset, size int) {
 	for line := 0; line < size; line += 64 {
-		f.Go("PRFM %d(%v), PLDL1KEEP", offset+line, base)
+		f.Go("PRFM %d(%v), PLDL%dKEEP", offset+line, base, level)
 	}
 }
 
