@@ -1,0 +1,95 @@
+package kernels
+
+import (
+	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/internal/shapes"
+)
+
+const (
+	tileSize    = 128
+	shortestRun = 4
+)
+
+// setRun picks the longest run that divides every length and suits the input's alignment.
+func (q *quantizer) setRun(a, b int) int {
+	for run := pick(Tune.Run, 32/q.x.size()); run >= shortestRun; run /= 2 {
+		if a%run == 0 && b%run == 0 && q.x.aligned(run) {
+			q.runShift, q.ragged = log2(run), false
+			return run
+		}
+	}
+	q.runShift, q.ragged = log2(shortestRun), true
+	return shortestRun
+}
+
+// useRows chooses the rows kernel if the blocks are whole rows, or lie within a
+// row, fit a group's registers and share no byte. With split set, they are cut
+// into pieces even if they would fit.
+func (q *quantizer) useRows(split bool) bool {
+	l, flat := flattened(q.layout, q.elem)
+	run := q.setRun(l.Cols, l.BlockCols)
+	length, slots := l.BlockCols, pick(Tune.Slots, 2)
+	if split = split || l.BlockRows > 1 || length > maxThreads*maxSlots*run; split {
+		if q.layout.GridCols > 1 {
+			return false
+		}
+		if blocksOf(&l) > 1 {
+			l, flat = q.layout, false
+		}
+		length = min(l.Cols, pick(Tune.Threads, usualThreads)*slots*run)
+	} else if q.layout.GridCols > 1 && length%recipe.CodesPerByte(q.elem) != 0 {
+		return false
+	}
+
+	runs := shapes.CeilDiv(length, run)
+	if runs <= 2 { // a thread that took both would use a quarter of each cache line at a time
+		slots = 1
+	}
+	g := geometry{runShift: q.runShift, ragged: q.ragged, flat: flat, split: split}
+	g.teamShift = log2(min(shapes.CeilDiv(runs, slots), maxThreads))
+	g.slots = uint8(shapes.CeilDiv(runs, 1<<g.teamShift))
+	g.threadShift = max(g.teamShift, log2(pick(Tune.Threads, usualThreads)))
+
+	q.setLayout(l, q.params.copies[0].Planes)
+	perRow := shapes.CeilDiv(l.Cols, length)
+	q.kernel, q.geometry, q.items, q.perUnit = "rows", g, l.Rows*perRow, 1<<(g.threadShift-g.teamShift)
+	q.params.perRow, q.params.pieceLength = newDivisor(perRow), uint32(length)
+	return true
+}
+
+// cellSide returns log2 of how much of a block's side lies in a tile, and
+// whether tiles can take such a side.
+func cellSide(side int) (shift uint8, ok bool) {
+	if side%tileSize == 0 {
+		return log2(tileSize), true
+	}
+	return log2(side), side == 1 || side >= 16 && tileSize%side == 0
+}
+
+// useTiles chooses the tiles kernel if blocks nest in tiles or tiles in blocks.
+func (q *quantizer) useTiles(spec *recipe.Spec) bool {
+	rowShift, rowsFit := cellSide(spec.Block[0])
+	colShift, colsFit := cellSide(spec.Block[1])
+	if !rowsFit || !colsFit || rowShift+colShift == 0 || spec.Rule == recipe.MinMax || spec.Rule == recipe.AbsMean {
+		return false
+	}
+	l := &q.layout
+	run := q.setRun(l.Cols, l.Cols)
+	q.geometry = geometry{
+		runShift: q.runShift, ragged: q.ragged, slots: maxSlots, threadShift: log2(tileSize * tileSize / maxSlots / run),
+		cellRowShift: rowShift, cellColShift: colShift,
+		split: min(spec.Block[0], spec.Block[1]) == 0 || max(spec.Block[0], spec.Block[1]) > tileSize,
+	}
+	across := shapes.CeilDiv(l.Cols, tileSize)
+	q.kernel, q.items, q.perUnit = "tiles", across*shapes.CeilDiv(l.Rows, tileSize), 1
+	q.params.perRow = newDivisor(across)
+	return true
+}
+
+// useScattered chooses the kernel that takes any block shape.
+func (q *quantizer) useScattered() {
+	perRow := shapes.CeilDiv(q.layout.Cols, shortestRun)
+	q.geometry = geometry{runShift: log2(shortestRun), ragged: true, split: true, threadShift: log2(usualThreads)}
+	q.kernel, q.items, q.perUnit = "scattered", q.layout.Rows*perRow, usualThreads
+	q.params.perRow = newDivisor(perRow)
+}

@@ -1,0 +1,100 @@
+// What Go tells a kernel: settings when it is compiled, parameters at each launch.
+// settings.go and params.go are the other side, and explain each name.
+#pragma once
+#include <machine.cuh>
+
+enum Type : u32 { F32 = 1, F16, BF16, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E2M3, E3M2, E2M1, E8M0, Int8, Int4, Ternary };
+enum Rule : u32 {
+  MOverA, InverseATimesM, AbsMean, GivenM,                            // these give the multiplier
+  AOverM, ATimesInverseM, GivenS, Exponent, RoundUp, MinMax,          // these the scale
+  NVTorchao, NVTE, NVCT,                                              // and these have two levels
+};
+enum Store : u32 { StoreInverseM, StoreM, StoreAOverM, StoreATimesInverseM };
+enum Work : u32 { WorkF32, WorkBounds, WorkInput };
+enum Guard : u32 { GuardNone, GuardMInfOne, GuardSZeroOne, GuardSTinyOne, GuardTE, GuardTEInput, GuardCT };
+enum Pass : u32 { OnePass, Encode, Measure, EncodeAndMeasure };
+
+SETTING(Type, dense)
+SETTING(Type, elem)
+SETTING(u32, elemBits)
+SETTING(u32, elemMantissa)
+SETTING(int, elemBias)
+SETTING(u32, elemMaxBits)
+SETTING(u32, elemNaN)
+SETTING(int, elemOffset)
+SETTING(u32, packShift)
+SETTING(Type, scaleType)
+SETTING(Rule, rule)
+SETTING(Store, store)
+SETTING(Work, work)
+SETTING(Guard, guard)
+SETTING(bool, divides)
+SETTING(bool, skipsNaN)
+SETTING(bool, truncates)
+SETTING(bool, plusZero)
+SETTING(bool, tiesToZero)
+SETTING(bool, pow2)
+SETTING(bool, bounded)
+SETTING(bool, searches)
+SETTING(bool, converters)
+
+SETTING(Pass, pass)
+SETTING(u32, threads)
+SETTING(u32, runShift)
+SETTING(u32, slots)
+SETTING(u32, teamShift)
+SETTING(u32, cellRowShift)
+SETTING(u32, cellColShift)
+SETTING(u32, copies)
+SETTING(bool, ragged)
+SETTING(bool, flat)
+SETTING(bool, split)
+SETTING(bool, perColumn)
+
+struct Divisor {
+  u64 value, multiplier, shift;
+};
+
+DEVICE u64 quotient(u64 n, const Divisor& d) { return multiplyHigh(2 * n, d.multiplier) >> u32(d.shift); }
+
+struct Copy {
+  u8* codes;
+  void* scales;
+  u8* zeroPoints;
+  u32 *highs, *lows;
+  float* chosen;
+  Divisor blockRows, blockCols;
+  u64 gridCols;
+};
+
+struct Params {
+  void* dense;
+  const u32* skip;
+  float* global;
+  const float* tensorPeak;
+  const float* given;
+  u64 rows, cols, rowBytes, count;
+  Divisor perRow;
+  u32 pieceLength, eagerGroups, carry, firstNaN;
+  float epsilon, cap, max, inverseMax, constant, leastScale, greatestScale;
+  u16 candidates, singleLevel;
+  Copy copy[2];
+  union {
+    float steps[20];
+    struct {
+      const double* leaves;
+      double* sums;
+      u64 leavesPerBlock;
+      Divisor sumsPerBlock;
+    } tree;
+    struct {
+      float* history;
+      u64 length, mostRecent;
+    } delayed;
+    struct {
+      u64 rowStep, colStep;
+    } gather;
+  };
+};
+
+DEVICE bool skipped(const Params& p) { return p.skip && *p.skip; }

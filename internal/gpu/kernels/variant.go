@@ -1,0 +1,235 @@
+// Package kernels holds the GPU kernels as PTX, and plans their launches. It
+// needs no GPU itself.
+//
+// Each kernel is written once, in src, for all formats and recipes. What varies
+// is a setting: a hole in the PTX that Variant.PTX fills with a constant, so
+// that the driver's compiler leaves only the path that is taken.
+package kernels
+
+import (
+	"embed"
+	"fmt"
+	"math"
+	"math/bits"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/recipe"
+)
+
+//go:embed ptx/*.ptx
+var texts embed.FS
+
+// Variant is a kernel with its settings. Equal variants share machine code.
+type Variant struct {
+	Kernel string // the name of the source file and of the entry point
+	settings
+}
+
+type settings struct {
+	arithmetic
+	geometry
+}
+
+// arithmetic is the part of a recipe that decides which instructions run.
+type arithmetic struct {
+	dense, elem, scaleType   dtype.Type
+	rule, store, work, guard uint8 // indices into the lists below
+
+	divides, skipsNaN, truncates, plusZero, tiesToZero, pow2, bounded, searches bool
+}
+
+// geometry is how a launch shares out the elements.
+type geometry struct {
+	pass                       pass
+	threadShift                uint8 // log2 of the threads in a group
+	runShift                   uint8 // log2 of the elements that a thread moves at once
+	slots                      uint8 // runs that a thread holds
+	teamShift                  uint8 // log2 of the threads that hold one piece of a row
+	cellRowShift, cellColShift uint8 // log2 of the part of a block inside a tile
+	both                       bool  // also makes the column-wise copy
+	ragged                     bool  // runs may be unaligned or cut short
+	flat                       bool  // the matrix is treated as one row
+	split                      bool  // a block is more than one piece or tile
+	hint                       uint8
+	perColumn                  bool // adjacent elements have adjacent scales
+}
+
+type pass uint8
+
+const (
+	onePass pass = iota
+	encodePass
+	measurePass
+	encodeAndMeasurePass
+)
+
+// These are in the order of the enumerations in src/params.cuh.
+var (
+	rules = []recipe.Rule{
+		recipe.MOverA, recipe.InverseATimesM, recipe.AbsMean, recipe.GivenM,
+		recipe.AOverM, recipe.ATimesInverseM, recipe.GivenS, recipe.Exponent, recipe.RoundUp, recipe.MinMax,
+		recipe.NVTorchao, recipe.NVTE, recipe.NVCT,
+	}
+	stores = []recipe.Store{recipe.StoreInverseM, recipe.StoreM, recipe.StoreAOverM, recipe.StoreATimesInverseM}
+	works  = []recipe.Work{recipe.WorkF32, recipe.WorkBounds, recipe.WorkInput}
+	guards = []recipe.Guard{
+		recipe.GuardNone, recipe.GuardMInfOne, recipe.GuardSZeroOne, recipe.GuardSTinyOne,
+		recipe.GuardTE, recipe.GuardTEInput, recipe.GuardCT,
+	}
+)
+
+func indexOf[T comparable](list []T, value T) uint8 { return uint8(slices.Index(list, value)) }
+
+func log2(n int) uint8 { return uint8(bits.Len(uint(n - 1))) }
+
+func encoding(spec *recipe.Spec, dense dtype.Type) arithmetic {
+	return arithmetic{
+		dense: dense, elem: spec.Elem, scaleType: spec.ScaleType(dense),
+		rule: indexOf(rules, spec.Rule), store: indexOf(stores, spec.Store),
+		work: indexOf(works, spec.Work), guard: indexOf(guards, spec.Guard),
+		divides:    spec.Divide && !spec.PowerOfTwo(), // whose inverse is exact
+		skipsNaN:   spec.SkipNaN || spec.Static(),
+		truncates:  spec.Truncate && spec.Elem.IsInteger(),
+		plusZero:   spec.PlusZero && !spec.Elem.IsInteger(),
+		tiesToZero: spec.TiesToZero,
+		pow2:       spec.Pow2,
+		bounded:    spec.Epsilon != 0 || spec.Cap != 0,
+		searches:   spec.Search,
+	}
+}
+
+// measuring keeps only what finding a range depends on, so that fewer variants get compiled.
+func (a arithmetic) measuring() arithmetic {
+	kept := arithmetic{dense: a.dense, elem: dtype.Int8, scaleType: dtype.F32, skipsNaN: a.skipsNaN}
+	if rules[a.rule] == recipe.MinMax {
+		kept.rule = a.rule
+	}
+	return kept
+}
+
+// decoding is likewise only what dequantizing depends on.
+func decoding(spec *recipe.Spec, dense, scaleType dtype.Type) arithmetic {
+	a := arithmetic{dense: dense, elem: spec.Elem, scaleType: scaleType}
+	if spec.TwoLevel() || spec.Rule == recipe.MinMax {
+		a.rule = indexOf(rules, spec.Rule)
+	}
+	if spec.Store == recipe.StoreM {
+		a.store = indexOf(stores, spec.Store)
+	}
+	return a
+}
+
+// Threads returns the size of the variant's thread groups.
+func (v Variant) Threads() int { return 1 << v.threadShift }
+
+// Target is the instruction set to compile for: 80, 89 or 90. From 89 on the
+// chip converts to and from FP8, and from 90 on it can start a kernel early.
+type Target int
+
+// NewTarget returns the best target for a chip of compute capability 8.0 or
+// more under a driver of the given CUDA version.
+func NewTarget(capability, driver int) Target {
+	switch {
+	case capability >= 90:
+		return 90
+	case capability == 89 && driver >= 12010:
+		return 89
+	default:
+		return 80
+	}
+}
+
+// StartsEarly reports whether the kernels wait for their predecessor themselves.
+func (t Target) StartsEarly() bool { return t >= 90 && Tune.Late == 0 }
+
+// version is the oldest PTX that has the target's instructions. A driver
+// refuses any PTX newer than itself, whatever instructions it holds.
+func (t Target) version() string {
+	if t == 89 {
+		return "8.1"
+	}
+	return "7.8"
+}
+
+type setting struct {
+	name  string
+	value uint32
+}
+
+func (s settings) list(t Target) []setting {
+	flag := func(name string, on bool) setting {
+		if on {
+			return setting{name, 1}
+		}
+		return setting{name, 0}
+	}
+	copies := uint32(1)
+	if s.both {
+		copies = 2
+	}
+	zero := s.elem.Encode(0, dtype.Saturate)
+	return []setting{
+		{"dense", uint32(s.dense)}, {"elem", uint32(s.elem)}, {"scaleType", uint32(s.scaleType)},
+		{"elemBits", uint32(s.elem.Bits())}, {"elemMantissa", uint32(s.elem.MantissaBits())}, {"elemBias", uint32(s.elem.Bias())},
+		{"elemMaxBits", math.Float32bits(s.elem.Max())}, {"elemOffset", uint32(zero)},
+		{"elemNaN", uint32(s.elem.Encode(float32(math.NaN()), dtype.Saturate) - zero)},
+		{"packShift", uint32(log2(recipe.CodesPerByte(s.elem)))},
+		{"rule", uint32(s.rule)}, {"store", uint32(s.store)}, {"work", uint32(s.work)}, {"guard", uint32(s.guard)},
+		flag("divides", s.divides), flag("skipsNaN", s.skipsNaN), flag("truncates", s.truncates), flag("plusZero", s.plusZero),
+		flag("tiesToZero", s.tiesToZero), flag("pow2", s.pow2), flag("bounded", s.bounded), flag("searches", s.searches), flag("converters", t >= 89),
+
+		{"pass", uint32(s.pass)}, {"threads", 1 << s.threadShift}, {"runShift", uint32(s.runShift)}, {"slots", uint32(s.slots)},
+		{"teamShift", uint32(s.teamShift)}, {"cellRowShift", uint32(s.cellRowShift)}, {"cellColShift", uint32(s.cellColShift)},
+		{"copies", copies}, flag("ragged", s.ragged), flag("flat", s.flat), flag("split", s.split),
+		flag("perColumn", s.perColumn),
+	}
+}
+
+// PTX returns the variant's text. It starts with the settings, as comments.
+func (v Variant) PTX(t Target) (string, error) {
+	template, err := texts.ReadFile("ptx/" + v.Kernel + ".ptx")
+	if err != nil {
+		return "", err
+	}
+	if v.hint&1 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), "ld.global.v4", "ld.global.cs.v4"))
+	}
+	if v.hint&2 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), "st.global.v", "st.global.cs.v"))
+	}
+	if v.hint&4 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), "ld.global.v4", "ld.global.L2::256B.v4"))
+	}
+	if v.hint&8 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), ".pragma \"nounroll\";", ""))
+	}
+	if v.hint&16 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), ".maxntid 1024, 1, 1\n", fmt.Sprintf(".maxntid 1024, 1, 1\n.minnctapersm %d\n", 2048/v.Threads())))
+	}
+	if v.hint&32 != 0 {
+		template = []byte(strings.ReplaceAll(string(template), ".maxntid 1024, 1, 1\n", fmt.Sprintf(".maxntid 1024, 1, 1\n.minnctapersm %d\n", 1536/v.Threads())))
+	}
+	var text strings.Builder
+	var holes []string
+	for _, s := range v.list(t) {
+		fmt.Fprintf(&text, "// %s = %d\n", s.name, s.value)
+		holes = append(holes, "{{"+s.name+"}}", strconv.FormatUint(uint64(s.value), 10))
+	}
+	for line := range strings.Lines(strings.NewReplacer(holes...).Replace(string(template))) {
+		switch {
+		case strings.HasPrefix(line, ".version "):
+			fmt.Fprintf(&text, ".version %s\n", t.version())
+		case strings.HasPrefix(line, ".target "):
+			fmt.Fprintf(&text, ".target sm_%d\n", t)
+		case strings.HasPrefix(line, ".maxntid "):
+			fmt.Fprintf(&text, ".maxntid %d, 1, 1\n", v.Threads())
+		case t < 89 && strings.HasSuffix(line, "// sm_89\n"), t < 90 && strings.HasSuffix(line, "// sm_90\n"):
+		default:
+			text.WriteString(line)
+		}
+	}
+	return text.String(), nil
+}
