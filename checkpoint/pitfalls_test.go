@@ -32,7 +32,7 @@ func eachFormat(t *testing.T, test func(t *testing.T, o options)) {
 }
 
 // hollow saves a file of zeros that takes no space.
-func hollow(t *testing.T, shapes map[string][]int) string {
+func hollow(t testing.TB, shapes map[string][]int) string {
 	t.Helper()
 	var infos []safetensors.Info
 	for name, shape := range shapes {

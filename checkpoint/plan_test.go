@@ -25,7 +25,8 @@ func TestWhatIsLeftAlone(t *testing.T) {
 			attention + "k_proj*": quantized, attention + "q_norm": "norm, bias or buffer", "score": "task head",
 			mlp + "gate": "router", mlp + "shared_expert_gate": "router", mlp + "router.layer": "router", mlp + "gate_up_proj": quantized,
 			mlp + "experts.3.gate_proj": quantized, "mtp.fc": "draft layer", "model.layers.1.eh_proj": "draft layer",
-			"backbone.layers.0.mixer.dt_proj": "used directly by the model's code",
+			"model.layers.0.shared_transformer.self_attn.o_proj": "shared by several layers",
+			"backbone.layers.0.mixer.dt_proj":                    "used directly by the model's code",
 		}},
 		"multimodal": {object{"model_type": "llava", "text_config": object{"vocab_size": vocabulary, "num_hidden_layers": 1}}, map[string]string{
 			"vision_tower.vision_model.encoder.layers.5.mlp.fc1": "vision or audio tower", "multi_modal_projector.linear_1": "vision or audio tower",
@@ -228,5 +229,19 @@ func TestSearchLowersTheError(t *testing.T) {
 		if diff := cmp.Diff(settings(plain), settings(searched)); diff != "" {
 			t.Errorf("%s: search changes the config: %s", scheme, diff)
 		}
+	}
+}
+
+func BenchmarkPlan(b *testing.B) {
+	shapes := map[string][]int{}
+	for i := range 200_000 {
+		shapes[fmt.Sprintf("model.layers.%d.mlp.experts.%d.%s_proj.weight", i/3072, i/3%1024, []string{"gate", "up", "down"}[i%3])] = []int{128, 128}
+	}
+	src := hollow(b, shapes)
+	b.ReportAllocs()
+	for b.Loop() {
+		m := must(checkpoint.Open(src))
+		must(m.PlanQuantize(options{Scheme: "nvfp4"})).Outline()
+		check(m.Close())
 	}
 }

@@ -49,7 +49,8 @@ type Outline struct {
 	// Scheme is an element format, and Layout is "dense", when dequantizing.
 	Scheme string `json:"scheme"`
 	Layout string `json:"layout"`
-	// SourceBytes and OutputBytes are the sizes of the weight files.
+	// SourceBytes and OutputBytes are the sizes of the weight files. Past 20,000
+	// tensors, the part of OutputBytes that is headers is an estimate.
 	SourceBytes int64 `json:"source_bytes"`
 	OutputBytes int64 `json:"output_bytes"`
 	// ConvertedShare is the part of the source's tensor bytes, from 0 to 1,

@@ -205,22 +205,26 @@ func (p *Plan) write(ctx context.Context, s *stage.Stage, runner *stream.Runner)
 }
 
 func (p *Plan) writeShard(ctx context.Context, runner *stream.Runner, shard *plan.Shard, file *os.File) ([]stream.Outcome, error) {
-	contents, err := p.plan.Contents(shard)
+	header, err := p.plan.Header(shard)
 	if err != nil {
 		return nil, err
 	}
-	out, err := safetensors.NewWriter(stream.NewSink(file), contents.Header)
+	out, err := safetensors.NewWriter(stream.NewSink(file), header)
 	if err != nil {
 		return nil, err
 	}
-	for _, constant := range contents.Constants {
-		if err := out.WriteAt(constant.Name, constant.Bytes, 0); err != nil {
+	var outcomes []stream.Outcome
+	for constants, jobs := range p.plan.Jobs(shard) {
+		for _, constant := range constants {
+			if err := out.WriteAt(constant.Name, constant.Bytes, 0); err != nil {
+				return nil, err
+			}
+		}
+		more, err := runner.Convert(ctx, out, jobs)
+		if err != nil {
 			return nil, err
 		}
-	}
-	outcomes, err := runner.Convert(ctx, out, contents.Jobs)
-	if err != nil {
-		return nil, err
+		outcomes = append(outcomes, more...)
 	}
 	return outcomes, cmp.Or(out.Finish(), p.plan.Model.CheckUnchanged())
 }

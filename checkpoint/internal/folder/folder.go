@@ -57,6 +57,7 @@ type Folder struct {
 	Warnings      []string
 
 	byName map[string]*weight.Tensor
+	listed int // tensors found where the index puts them
 }
 
 // Shard is one weight file.
@@ -215,18 +216,18 @@ func (f *Folder) openShards(dir string, names []string, weightMap map[string]str
 			return err
 		}
 	}
+	if f.listed == len(weightMap) {
+		return nil
+	}
 	var missing []string
 	for name := range weightMap {
 		if f.byName[name] == nil {
 			missing = append(missing, name)
 		}
 	}
-	if len(missing) > 0 {
-		first := slices.Min(missing)
-		return fmt.Errorf("%s: %s is not in %s, where the index puts it (%d missing in all)",
-			filepath.Join(dir, f.Index), first, weightMap[first], len(missing))
-	}
-	return nil
+	first := slices.Min(missing)
+	return fmt.Errorf("%s: %s is not in %s, where the index puts it (%d missing in all)",
+		filepath.Join(dir, f.Index), first, weightMap[first], len(missing))
 }
 
 func (f *Folder) addTensors(index int, weightMap map[string]string) error {
@@ -237,13 +238,15 @@ func (f *Folder) addTensors(index int, weightMap map[string]string) error {
 	}
 	tensors, stale := make([]weight.Tensor, len(infos)), 0
 	for i, info := range infos {
-		if home, listed := weightMap[info.Name]; listed && home != shard.Name {
+		switch home, listed := weightMap[info.Name]; {
+		case listed && home != shard.Name:
 			stale++
 			continue
-		}
-		if other := f.byName[info.Name]; other != nil {
+		case listed:
+			f.listed++
+		case f.byName[info.Name] != nil:
 			return fmt.Errorf("%s: %s is in both %s and %s, and no index says which counts",
-				f.Path, info.Name, f.Shards[other.Shard].Name, shard.Name)
+				f.Path, info.Name, f.Shards[f.byName[info.Name].Shard].Name, shard.Name)
 		}
 		tensors[i] = weight.Tensor{Info: info, File: shard.File, Shard: index}
 		f.byName[info.Name] = &tensors[i]
@@ -287,7 +290,9 @@ func parseIndex(data []byte) (*index, []string, error) {
 			}
 			cleaned[name], names = clean, append(names, clean)
 		}
-		parsed.WeightMap[tensor] = clean
+		if clean != name {
+			parsed.WeightMap[tensor] = clean
+		}
 	}
 	slices.Sort(names)
 	return &parsed, slices.Compact(names), nil

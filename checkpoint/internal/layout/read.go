@@ -74,14 +74,13 @@ func (m *Model) disagreement(d decoder, e *Entry) string {
 	if e.Unreadable || !strings.HasSuffix(e.Name, ".weight") || len(e.Shape) != 2 {
 		return ""
 	}
-	if !quantized {
-		// Other loaders leave the head alone by themselves, and other kinds may not be linear.
-		kind := m.Hints.Of(e.Name, e.Shape).Kind
-		if kind != role.Linear && (m.Layout != CompressedTensors || e.Name != "lm_head.weight") {
-			return ""
-		}
+	cause := d.disagreement(role.Module(e.Name), quantized)
+	// Other layouts leave the head alone by themselves, and other kinds may not be linear.
+	mustBeListed := m.Layout == CompressedTensors && e.Name == "lm_head.weight"
+	if cause == "" || quantized || mustBeListed || m.Hints.Of(e.Name, e.Shape).Kind == role.Linear {
+		return cause
 	}
-	return d.disagreement(role.Module(e.Name), quantized)
+	return ""
 }
 
 func (r *reader) readLayer(d decoder, l *layer) {

@@ -100,7 +100,7 @@ func (l *nameList) disagreement(module string, quantized bool) string {
 type Modules struct {
 	Quantized []string // sorted
 	Skipped   []string // sorted
-	// Towers are parents of skipped layers only, which loaders may rename.
+	// Towers are parents of skipped layers only, which loaders may rename or repeat.
 	Towers []string
 }
 

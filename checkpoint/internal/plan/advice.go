@@ -33,6 +33,9 @@ func (p *planner) advise() {
 	p.warnOf("are experts, which vLLM does not load in this layout; compressed-tensors holds the same scheme", func(it *Item) bool {
 		return f.Layout == layout.FBGEMM && it.Quantized() && strings.Contains(it.Name, ".experts.")
 	})
+	p.warnOf("are NVFP4 experts, which are for vLLM: transformers 5.21 drops their global scales without an error", func(it *Item) bool {
+		return f.Spec.TwoLevel() && it.Quantized() && strings.Contains(it.Name, ".experts.")
+	})
 	switch {
 	case f.Layout == layout.BitNet && p.Model.Layout != layout.BitNet:
 		p.warnf("ternary weights suit only models that were trained for them; any other model is ruined")

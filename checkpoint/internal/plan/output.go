@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -80,25 +81,55 @@ func (p *Plan) merge() {
 	p.warnf("ComfyUI loads one file and no config, so the output folder holds only %s", folder.SingleName)
 }
 
+// Laying out a header costs more than all other planning. For a model with more
+// items than exactItems its size is estimated, at entryBytes a tensor besides the
+// name, unless it may be near the limit of the format.
+const (
+	exactItems  = 20_000
+	entryBytes  = 80
+	riskyHeader = 90_000_000
+)
+
 func (p *Plan) measure() error {
 	for _, shard := range p.Shards {
-		var infos []safetensors.Info
+		headerBytes := 0
+		for key, value := range shard.metadata {
+			headerBytes += len(key) + len(value)
+		}
 		for _, it := range shard.items {
-			output := p.output(it)
-			for _, t := range output.Tensors {
-				infos = append(infos, t.Info)
+			for _, t := range p.output(it).Tensors {
 				it.OutputBytes += t.Size
+				headerBytes += len(t.Name) + entryBytes
 			}
+			shard.Size += it.OutputBytes
 			shard.Work += it.SourceBytes()
 		}
-		header, err := safetensors.NewHeader(infos, shard.metadata)
+		p.Work += shard.Work
+		if shard.Size += int64(headerBytes); len(p.Items) > exactItems && headerBytes < riskyHeader {
+			continue
+		}
+		header, err := p.Header(shard)
 		if err != nil {
-			return fmt.Errorf("the output's %s: %w", shard.Name, err)
+			return err
 		}
 		shard.Size = header.Size()
-		p.Work += shard.Work
 	}
 	return nil
+}
+
+// Header lays out a shard.
+func (p *Plan) Header(shard *Shard) (*safetensors.Header, error) {
+	infos := make([]safetensors.Info, 0, 2*len(shard.items))
+	for _, it := range shard.items {
+		for _, t := range p.output(it).Tensors {
+			infos = append(infos, t.Info)
+		}
+	}
+	header, err := safetensors.NewHeader(infos, shard.metadata)
+	if err != nil {
+		return nil, fmt.Errorf("the output's %s: %w", shard.Name, err)
+	}
+	return header, nil
 }
 
 // output returns the tensors that an item becomes.
@@ -116,26 +147,21 @@ func (p *Plan) output(it *Item) *layout.Stored {
 	return p.Format.Store(it.Name, new(it.matrix()), 1)
 }
 
-// Contents is what goes into one shard.
-type Contents struct {
-	Header    *safetensors.Header
-	Constants []layout.Constant
-	Jobs      []stream.Job
-}
-
-// Contents works out a shard.
-func (p *Plan) Contents(shard *Shard) (c Contents, err error) {
-	var infos []safetensors.Info
-	for _, it := range shard.items {
-		output := p.output(it)
-		for _, t := range output.Tensors {
-			infos = append(infos, t.Info)
+// Jobs yields the work of a shard, a few thousand items at a time.
+func (p *Plan) Jobs(shard *Shard) iter.Seq2[[]layout.Constant, []stream.Job] {
+	return func(yield func([]layout.Constant, []stream.Job) bool) {
+		for items := range slices.Chunk(shard.items, 4096) {
+			var constants []layout.Constant
+			var jobs []stream.Job
+			for _, it := range items {
+				output := p.output(it)
+				constants, jobs = append(constants, output.Constants...), p.appendJobs(jobs, it, output)
+			}
+			if !yield(constants, jobs) {
+				return
+			}
 		}
-		c.Constants = append(c.Constants, output.Constants...)
-		c.Jobs = p.appendJobs(c.Jobs, it, output)
 	}
-	c.Header, err = safetensors.NewHeader(infos, shard.metadata)
-	return c, err
 }
 
 func (p *Plan) appendJobs(jobs []stream.Job, it *Item, output *layout.Stored) []stream.Job {

@@ -163,9 +163,8 @@ func (p *Plan) modules() *layout.Modules {
 			m.Quantized = append(m.Quantized, module)
 		case len(shape) == 2 && module != it.Name:
 			m.Skipped = append(m.Skipped, module)
-			if it.Reason == string(role.Tower) {
-				parts := strings.Split(module, ".")
-				towers[parts[role.TowerAt(parts)]] = true
+			if it.Reason == string(role.Tower) || it.Reason == string(role.Shared) {
+				towers[p.Model.Hints.Of(it.Name, shape).Marker] = true
 			}
 		case len(shape) == 3 && role.Unit(module).First == "experts":
 			// Loaders ask about the layers that fused experts would be split into.
@@ -192,13 +191,15 @@ func (p *Plan) modules() *layout.Modules {
 var tiedHeads = map[string]string{
 	"whisper": "proj_out", "moonshine": "proj_out", "gpt_neox": "embed_out", "gpt_neox_japanese": "embed_out",
 	"biogpt": "output_projection", "trocr": "output_projection", "modernbert": "decoder", "modernbert-decoder": "decoder",
+	"t5gemma": "lm_head.out_proj", "t5gemma2": "lm_head.out_proj", "bert-generation": "lm_head.decoder", "neomme": "unembedding_projection",
+	"kosmos-2": "text_model.lm_head", "kosmos-2.5": "text_model.lm_head", "speecht5": "text_decoder_postnet.lm_head",
 }
 
 // absentHeads guesses the names of an output head that is tied to the
 // embedding, and so is a linear layer of the model but not a tensor.
 func absentHeads(m *layout.Model) []string {
 	heads := []string{"lm_head"}
-	if head, ok := tiedHeads[m.Hints.TextType]; ok {
+	if head, ok := tiedHeads[m.Hints.ModelType]; ok {
 		heads = append(heads, head)
 	}
 	for _, prefix := range []string{"language_model.", "thinker.", "llm."} {

@@ -21,6 +21,7 @@ const (
 	Router      Kind = "router"
 	Tower       Kind = "vision or audio tower"
 	Draft       Kind = "draft layer"
+	Shared      Kind = "shared by several layers"
 	Direct      Kind = "used directly by the model's code"
 	Conv1D      Kind = "GPT-2 Conv1D"
 	Convolution Kind = "convolution"
@@ -119,7 +120,7 @@ func (h *Hints) ofMatrix(parts []string, rows int) Role {
 	switch {
 	case slices.Contains(heads, own), slices.Contains(headsIfWide, own) && (wide || !inBlock && h.Vocabulary == 0 && own != "proj_out"):
 		return Role{Head, own}
-	case slices.Contains(tables, own):
+	case slices.Contains(tables, own), slices.Contains(named, "embed_positions"):
 		return Role{Kind: Embedding}
 	case strings.Contains(lower, "embed"), strings.HasSuffix(lower, "emb"), strings.Contains(lower, "codebook"), wide:
 		return Role{Embedding, own}
@@ -135,6 +136,9 @@ func (h *Hints) ofMatrix(parts []string, rows int) Role {
 	for _, part := range named {
 		if slices.Contains(direct, part) {
 			return Role{Direct, part}
+		}
+		if strings.HasPrefix(part, "shared_transf") { // Zamba's files hold one copy, which gets the only scales
+			return Role{Shared, part}
 		}
 		if part == "lm_head" || part == "cls" {
 			return Role{Head, part}
@@ -175,7 +179,14 @@ func (h *Hints) draftMarker(parts []string) string {
 	return ""
 }
 
-func isNumber(part string) bool { return part != "" && strings.Trim(part, "0123456789") == "" }
+func isNumber(part string) bool {
+	for i := range len(part) {
+		if part[i] < '0' || part[i] > '9' {
+			return false
+		}
+	}
+	return part != ""
+}
 
 // fused maps each layer that servers join with siblings to the first of them.
 var fused = map[string]string{

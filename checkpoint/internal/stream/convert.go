@@ -168,14 +168,15 @@ func (c *conversion) encode(w *worker, i int) error {
 	if c.To.Packing != weight.Quarters {
 		return c.To.WriteCodes(c.out, p.Codes, t, &w.scratch)
 	}
-	all := append(w.quarters.Get(4 * len(p.Codes))[:0], p.Codes...)
+	all := w.quarters.Get(4 * len(p.Codes))
+	copy(all, p.Codes)
 	for quarter := 1; quarter < 4; quarter++ {
 		lower := t
 		lower.Row += quarter * c.To.Rows / 4
 		if p, err = c.codes(w, lower, i); err != nil {
 			return err
 		}
-		all = append(all, p.Codes...)
+		copy(all[quarter*len(p.Codes):], p.Codes)
 	}
 	return c.To.WriteCodes(c.out, all, t, &w.scratch)
 }
