@@ -46,18 +46,16 @@ func New(t dtype.Type, shape ...int) (*Dense, error) {
 	return d, nil
 }
 
-// Of wraps values without copying. With no dimensions it is a scalar.
+// Of wraps values without copying. One dimension may be -1, as in Reshape. With
+// no dimensions it is a scalar.
 func Of[T Element](values []T, shape ...int) (*Dense, error) {
-	t := typeOf[T]()
-	d, size, err := describe(t, shape)
+	resolved, err := shapes.Resolve(shape, len(values))
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("tensor: cannot wrap %d values: %w", len(values), err)
 	}
-	if d.Len() != len(values) {
-		return nil, fmt.Errorf("tensor: shape %v needs %d values, got %d", d.shape, d.Len(), len(values))
-	}
-	d.data = unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), size)
-	return d, nil
+	t := typeOf[T]()
+	data := unsafe.Slice((*byte)(unsafe.Pointer(unsafe.SliceData(values))), len(values)*(t.Bits()/8))
+	return FromBytes(t, data, resolved...)
 }
 
 // FromBytes wraps little-endian data without copying. It need not be aligned.

@@ -97,7 +97,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 		"rank 65":                  failure(tensor.New(dtype.F32, make([]int, 65)...)),
 		"not an element format":    failure(tensor.New(0, 1)),
 		"whole bytes":              failure(tensor.New(dtype.E2M1, 3)),
-		"needs 4 values, got 3":    failure(tensor.Of([]int8{1, 2, 3}, 2, 2)),
+		"[2 2] does not hold 3":    failure(tensor.Of([]int8{1, 2, 3}, 2, 2)),
 		"needs 8 bytes, got 7":     failure(tensor.FromBytes(dtype.BF16, make([]byte, 7), 4)),
 		"int32 needs int32":        failure(tensor.Values[int32](d)),
 		"not aligned":              failure(tensor.Values[float32](unaligned)),
