@@ -12,8 +12,9 @@
 // # Limits
 //
 // A header may have 100,000,000 bytes, 1,000,000 tensors, 64 dimensions in one
-// tensor and 4,000,000 in all, 100,000 metadata keys, and unknown fields nested
-// 128 deep. A header past a limit is refused before anything is built from it.
+// tensor and 4,000,000 in all, 100,000 metadata keys, and 4,000,000 values in
+// unknown fields, nested 128 deep. A header past a limit is refused before
+// anything is built from it.
 package safetensors
 
 import (
@@ -31,13 +32,15 @@ import (
 )
 
 const (
-	maxHeaderBytes  = 100_000_000
-	maxTensors      = 1_000_000
-	maxDimensions   = 4_000_000
-	maxMetadataKeys = 100_000
-	maxNesting      = 128
+	maxHeaderBytes   = 100_000_000
+	maxTensors       = 1_000_000
+	maxDimensions    = 4_000_000
+	maxMetadataKeys  = 100_000
+	maxUnknownValues = 4_000_000
+	maxNesting       = 128
 
-	lengthBytes = 8 // the header's length comes first
+	lengthBytes = 8   // the header's length comes first
+	maxQuoted   = 200 // bytes of a name in a message
 	metadataKey = "__metadata__"
 )
 
@@ -170,9 +173,8 @@ func dataSize(t dtype.Type, shape []int) (int64, error) {
 
 // quote makes text from a file fit for a message.
 func quote[T string | []byte](text T) string {
-	const most = 200
-	if len(text) > most {
-		return strconv.Quote(string(text[:most])) + "..."
+	if len(text) > maxQuoted {
+		return strconv.Quote(string(text[:maxQuoted])) + "..."
 	}
 	return strconv.Quote(string(text))
 }

@@ -123,17 +123,16 @@ func parse(text []byte) (*Header, error) {
 }
 
 func (p *parser) pass() {
-	p.at, p.counts = 0, counts{}
+	p.at, p.skipped, p.counts = 0, 0, counts{}
+	var label [maxQuoted + 1]byte
 	seenMetadata := false
 	for more := p.open('{', '}'); more; more = p.more('}') {
-		start := p.at
 		switch name := p.key(); {
 		case p.err != nil:
 		case string(name) != metadataKey:
+			kept := copy(label[:], name) // the next string may overwrite name
 			if p.tensor(name); p.err != nil {
-				// The name may have been overwritten since, so read it again.
-				again := scanner{text: p.text, at: start, scratch: p.scratch}
-				p.err = fmt.Errorf("tensor %s: %w", quote(again.string()), p.err)
+				p.err = fmt.Errorf("tensor %s: %w", quote(label[:kept]), p.err)
 			}
 		case seenMetadata:
 			p.fail("%s appears twice", metadataKey)

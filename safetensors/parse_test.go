@@ -187,6 +187,7 @@ var pastLimits = []struct {
 		return repeated(entry("model.layers.%d.mlp.experts.weight", "U8", "0", "0,0"), 1_000_001)
 	}},
 	{"4000000 dimensions", func() string { return repeated(entry("%d", "U8", strings.Repeat("1,", 63)+"0", "0,0"), 62_501) }},
+	{"4000000 values", func() string { return `{"a":{"x":[` + strings.Repeat("0,", 4_000_000) + "0]}}" }},
 	{"100000 metadata keys", func() string { return `{"__metadata__":` + repeated(`"%d":""`, 100_001) + "}" }},
 }
 
@@ -201,7 +202,7 @@ func allocatedBy(f func()) uint64 {
 func TestPastALimitNothingIsBuilt(t *testing.T) {
 	cases := pastLimits
 	if testing.Short() {
-		cases = cases[2:]
+		cases = cases[len(cases)-1:]
 	}
 	for _, c := range cases {
 		file := fileOf(c.header(), 0)
@@ -254,5 +255,5 @@ func BenchmarkHeader(b *testing.B) {
 	for _, c := range pastLimits {
 		run("past "+c.cause, fileOf(c.header(), 0))
 	}
-	run("past the rank after 98 MB", withField(`"x":[`+strings.Repeat("0,", 49_000_000)+`0],"shape":[`+strings.Repeat("1,", 64)+"1]"))
+	run("past the rank after 99 MB of escapes", withField(`"x":"`+strings.Repeat(`\u0041`, 16_500_000)+`","shape":[`+strings.Repeat("1,", 64)+"1]"))
 }

@@ -1,6 +1,7 @@
 package safetensors
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -132,8 +133,8 @@ func appendString(text []byte, s string) []byte {
 		c := s[i]
 		if c >= ' ' && c != '"' && c != '\\' {
 			text = append(text, c)
-		} else if short := strings.IndexByte(escapeMeanings, c); short >= 0 {
-			text = append(text, '\\', escapeLetters[short])
+		} else if letter := bytes.IndexByte(shortEscapes[:], c); c != 0 && letter >= 0 {
+			text = append(text, '\\', byte(letter))
 		} else {
 			text = fmt.Appendf(text, `\u%04x`, c)
 		}

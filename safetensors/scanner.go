@@ -2,17 +2,17 @@ package safetensors
 
 import (
 	"bytes"
+	"encoding/hex"
 	"fmt"
 	"math"
 	"slices"
 	"strconv"
-	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
 )
 
-// The short escapes of JSON, and the bytes they stand for.
-const escapeLetters, escapeMeanings = `"\/bfnrt`, "\"\\/\b\f\n\r\t"
+// shortEscapes maps the letter after a backslash to the byte it stands for.
+var shortEscapes = [256]byte{'"': '"', '\\': '\\', '/': '/', 'b': '\b', 'f': '\f', 'n': '\n', 'r': '\r', 't': '\t'}
 
 // scanner reads JSON without allocating. encoding/json is several times slower
 // on a large header, and lets repeated keys and lone surrogates through.
@@ -23,6 +23,7 @@ type scanner struct {
 	text    []byte
 	at      int
 	err     error
+	skipped int    // values
 	scratch []byte // holds the last string that had escapes
 }
 
@@ -126,18 +127,16 @@ func (s *scanner) string() []byte {
 }
 
 func (s *scanner) unescape(raw []byte) []byte {
-	s.scratch = slices.Grow(s.scratch[:0], len(raw))
+	text := slices.Grow(s.scratch[:0], len(raw))
 	for len(raw) > 0 {
 		if raw[0] != '\\' {
-			s.scratch, raw = append(s.scratch, raw[0]), raw[1:]
-			continue
-		}
-		if i := strings.IndexByte(escapeLetters, raw[1]); i >= 0 {
-			s.scratch, raw = append(s.scratch, escapeMeanings[i]), raw[2:]
+			text, raw = append(text, raw[0]), raw[1:]
 			continue
 		}
 		r, length := codeUnit(raw), 6
-		if utf16.IsSurrogate(r) {
+		if short := shortEscapes[raw[1]]; short != 0 {
+			r, length = rune(short), 2
+		} else if utf16.IsSurrogate(r) {
 			if r, length = utf16.DecodeRune(r, codeUnit(raw[6:])), 12; r == utf8.RuneError {
 				r = -1
 			}
@@ -146,9 +145,10 @@ func (s *scanner) unescape(raw []byte) []byte {
 			s.fail("bad JSON before byte %d of the header: invalid escape %s", s.at, quote(raw[:min(len(raw), length)]))
 			return nil
 		}
-		s.scratch, raw = utf8.AppendRune(s.scratch, r), raw[length:]
+		text, raw = utf8.AppendRune(text, r), raw[length:]
 	}
-	return s.scratch
+	s.scratch = text
+	return text
 }
 
 // codeUnit decodes a leading \uXXXX, or returns -1.
@@ -156,11 +156,11 @@ func codeUnit(raw []byte) rune {
 	if len(raw) < 6 || raw[0] != '\\' || raw[1] != 'u' {
 		return -1
 	}
-	unit, err := strconv.ParseUint(string(raw[2:6]), 16, 16)
-	if err != nil {
+	var unit [2]byte
+	if _, err := hex.Decode(unit[:], raw[2:6]); err != nil {
 		return -1
 	}
-	return rune(unit)
+	return rune(unit[0])<<8 | rune(unit[1])
 }
 
 // acceptByte is accept without white space, for the inside of a number.
@@ -216,7 +216,10 @@ func (s *scanner) natural(what string) int64 {
 
 // skip checks and passes over any value.
 func (s *scanner) skip(depth int) {
+	s.skipped++
 	switch c := s.peek(); {
+	case s.skipped > maxUnknownValues:
+		s.fail("the header has more than the limit of %d values in unknown fields", maxUnknownValues)
 	case (c == '{' || c == '[') && depth == maxNesting:
 		s.fail("a field is nested deeper than the limit of %d", maxNesting)
 	case c == '{':
