@@ -148,7 +148,7 @@ func TestBench(t *testing.T) {
 			t.Errorf("%s is %v", field, rows[0][field])
 		}
 	}
-	succeeds(t, "bench", "--run", name, "--threads", "1").prints("Of limit", name[1:]+"t1")
+	succeeds(t, "bench", "--run", name, "--threads", "3").prints("Of limit", name[1:]+"t3")
 }
 
 func TestCUDAWithoutADevice(t *testing.T) {

@@ -30,7 +30,7 @@ whichever is slower. A case is named OP/RECIPE/DTYPE/SHAPE/tTHREADS.`,
 	}
 	command.Flags().StringVar(&pattern, "run", "", "run only the cases whose names match `REGEXP`")
 	a.deviceFlag(command)
-	command.Flags().IntVar(&a.threads, "threads", 0, "run only the cases that use `N` threads")
+	command.Flags().IntVar(&a.threads, "threads", 0, "run every case with `N` threads (default: one, and two for a few)")
 	return command
 }
 
@@ -45,14 +45,21 @@ func (a *app) benchCases(pattern string) ([]bench.Case, error) {
 	}
 	cases := slices.Concat(bench.Quantize(), bench.Linear())
 	if onGPU {
+		if a.threads != 0 {
+			return nil, usagef("--threads does not apply to bench --device cuda")
+		}
 		cases = bench.CUDA()
 	}
+	if a.threads != 0 {
+		// The cases with more threads repeat the work of those with one.
+		cases = slices.DeleteFunc(cases, func(c bench.Case) bool { return c.Threads != 1 })
+		for i := range cases {
+			cases[i].Threads = a.threads
+		}
+	}
 	example := cases[0].Name()
-	cases = slices.DeleteFunc(cases, func(c bench.Case) bool {
-		return !wanted.MatchString(c.Name()) || a.threads != 0 && c.Threads != a.threads
-	})
-	if len(cases) == 0 {
-		return nil, usagef("no case matches --run %q and --threads %d; names look like %s", pattern, a.threads, example)
+	if cases = slices.DeleteFunc(cases, func(c bench.Case) bool { return !wanted.MatchString(c.Name()) }); len(cases) == 0 {
+		return nil, usagef("no case matches --run %q; names look like %s", pattern, example)
 	}
 	return cases, nil
 }

@@ -27,6 +27,7 @@ const (
 // app is one run of the command.
 type app struct {
 	stdout *bufio.Writer // keeps its first error for the final Flush
+	indent string        // of JSON, which is compact unless a person is reading
 	status *status
 	// understood says that cobra has accepted the command line. Any error before
 	// that is wrong usage.
@@ -47,6 +48,9 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 // Run carries out a command line and returns the exit status.
 func Run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	a := &app{stdout: bufio.NewWriter(stdout), status: newStatus(stderr)}
+	if isTerminal(stdout) {
+		a.indent = "  "
+	}
 	root := a.rootCommand()
 	root.SetArgs(append([]string{}, args...)) // nil would mean os.Args
 	root.SetErr(stderr)
@@ -162,10 +166,15 @@ func (a *app) print(value any, text func(*page)) error {
 		text(&page{a.stdout})
 		return nil
 	}
-	encoded, err := json.MarshalIndent(value, "", "  ")
-	if err != nil {
-		return err
-	}
-	_, err = a.stdout.Write(append(printableJSON(encoded), '\n'))
-	return err
+	encoder := json.NewEncoder(jsonEscaper{a.stdout})
+	encoder.SetIndent("", a.indent)
+	return encoder.Encode(value)
+}
+
+// jsonEscaper relies on a json.Encoder writing each value in one piece.
+type jsonEscaper struct{ out io.Writer }
+
+func (e jsonEscaper) Write(encoded []byte) (int, error) {
+	_, err := e.out.Write(printableJSON(encoded))
+	return len(encoded), err
 }

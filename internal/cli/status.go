@@ -24,8 +24,12 @@ type status struct {
 }
 
 func newStatus(stderr io.Writer) *status {
-	file, isFile := stderr.(*os.File)
-	return &status{stderr: stderr, terminal: isFile && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"}
+	return &status{stderr: stderr, terminal: isTerminal(stderr) && os.Getenv("TERM") != "dumb"}
+}
+
+func isTerminal(stream io.Writer) bool {
+	file, isFile := stream.(*os.File)
+	return isFile && term.IsTerminal(int(file.Fd()))
 }
 
 // say prints a message that may hold text from files. Its further lines are

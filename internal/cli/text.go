@@ -2,7 +2,6 @@ package cli
 
 import (
 	"bufio"
-	"bytes"
 	"fmt"
 	"slices"
 	"strconv"
@@ -30,18 +29,23 @@ func printable(text string) string {
 
 // printableJSON escapes what encoding/json leaves for a terminal to act on.
 func printableJSON(encoded []byte) []byte {
-	out := make([]byte, 0, len(encoded)+1)
-	for {
-		at := bytes.IndexFunc(encoded, func(r rune) bool { return r > '~' && !unicode.IsGraphic(r) })
-		if at < 0 {
-			return append(out, encoded...)
+	var out []byte
+	copied := 0
+	for i, c := range encoded {
+		if c <= '~' || !utf8.RuneStart(c) {
+			continue
 		}
-		r, size := utf8.DecodeRune(encoded[at:])
-		out, encoded = append(out, encoded[:at]...), encoded[at+size:]
-		for _, unit := range utf16.AppendRune(nil, r) {
-			out = fmt.Appendf(out, `\u%04x`, unit)
+		if r, size := utf8.DecodeRune(encoded[i:]); !unicode.IsGraphic(r) {
+			out, copied = append(out, encoded[copied:i]...), i+size
+			for _, unit := range utf16.AppendRune(nil, r) {
+				out = fmt.Appendf(out, `\u%04x`, unit)
+			}
 		}
 	}
+	if copied == 0 {
+		return encoded
+	}
+	return append(out, encoded[copied:]...)
 }
 
 // page writes text for people. Everything that goes through it is made printable.

@@ -88,6 +88,9 @@ func FromEnvironment(getenv func(string) string) (*Client, error) {
 		saved, _ := os.ReadFile(cmp.Or(path("HF_TOKEN_PATH"), under(home, "token"))) // public models need none
 		c.token = strings.TrimSpace(strings.TrimPrefix(string(saved), "\ufeff"))
 	}
+	if isTrue(getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+		c.token = ""
+	}
 	if text := getenv("HF_HUB_DOWNLOAD_TIMEOUT"); text != "" {
 		seconds, err := strconv.ParseUint(text, 10, 32)
 		if err != nil || seconds == 0 {

@@ -260,6 +260,7 @@ func TestEnvironmentPrecedence(t *testing.T) {
 		{"HF_TOKEN_PATH", "~/elsewhere", "new", "moved"},
 		{"HUGGING_FACE_HUB_TOKEN", "old", "new", "old"},
 		{"HF_TOKEN", "new\n", "new", "new"},
+		{"HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", "new", ""},
 	} {
 		environment[step.name] = step.value
 		c := clientWith(t, environment)
