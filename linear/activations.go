@@ -19,7 +19,7 @@ const (
 	tinyFloor = 0x1p-120
 )
 
-// activations is a product's input, and a slab of its rows in the kernel's form.
+// activations is a product's input.
 type activations struct {
 	x        engine.Matrix
 	rounding Rounding
@@ -29,12 +29,6 @@ type activations struct {
 	// These hold x's data where it had to be dequantized.
 	expanded   []byte
 	transposed []float32
-
-	operand             matmul.Operand
-	first, rows         int
-	prepared            []byte
-	stats               []matmul.Stat
-	stride, statsPerRow int
 }
 
 // adopt takes quantized activations as the input.
@@ -68,32 +62,55 @@ func (a *activations) adopt(x *source, w *weights, threads int) error {
 	return nil
 }
 
-func (a *activations) reserve(w *weights, rows int) {
+// slab is rows of activations in the kernel's form.
+type slab struct {
+	data                []byte
+	stats               []matmul.Stat
+	stride, statsPerRow int
+}
+
+func (s *slab) reserve(w *weights, operand matmul.Operand, rows int) {
 	const line = 64
 	// An odd number of lines keeps the rows of a tile in different cache sets.
-	a.rows, a.stride = rows, (shapes.CeilDiv(w.paddedCols()*a.operand.Bytes(), line)|1)*line
-	a.prepared = resizeAligned(a.prepared, rows*a.stride)
-	a.statsPerRow = 0
-	if a.operand == matmul.XInt8 {
-		a.statsPerRow = w.groups
+	s.stride, s.statsPerRow = (shapes.CeilDiv(w.paddedCols()*operand.Bytes(), line)|1)*line, 0
+	if operand == matmul.XInt8 {
+		s.statsPerRow = w.groups
 	}
-	a.stats = resize(a.stats, rows*a.statsPerRow)
+	s.data, s.stats = resizeAligned(s.data, rows*s.stride), resize(s.stats, rows*s.statsPerRow)
 }
 
-// point gives t the slab from one row and column on. Only floats start within a row.
-func (a *activations) point(t *matmul.Tile, row, col int) {
-	t.X, t.XStride = a.prepared[row*a.stride+col*a.operand.Bytes():], a.stride
-	t.Stats, t.StatStride = a.stats[row*a.statsPerRow:], a.statsPerRow
+// point gives t the slab from one row on, less some bytes at the start of each.
+func (s *slab) point(t *matmul.Tile, row, skip int) {
+	t.X, t.XStride = s.data[row*s.stride+skip:], s.stride
+	t.Stats, t.StatStride = s.stats[row*s.statsPerRow:], s.statsPerRow
 }
 
-// preparation is the job of filling a product's slab.
+// slabFor returns the prepared activations. Each worker prepares a few rows for
+// itself, which is quicker than waiting for them to cross between cores.
+func (p *product) slabFor(worker *worker) *slab {
+	if p.rows > rowsPerPreparation {
+		return &p.shared
+	}
+	if worker.turn != p.turn {
+		worker.turn = p.turn
+		worker.own.reserve(p.w, p.operand, p.rows)
+		(*preparation)(p).fill(&worker.own, 0, worker)
+	}
+	return &worker.own
+}
+
+// preparation is the job of filling a product's shared slab.
 type preparation product
 
 // Do prepares a few rows.
-func (p *preparation) Do(index, task int) {
-	for m := task * rowsPerPreparation; m < min((task+1)*rowsPerPreparation, p.rows); m++ {
-		dst := p.prepared[m*p.stride:][:p.w.paddedCols()*p.operand.Bytes()]
-		stats := p.stats[m*p.statsPerRow:][:p.statsPerRow]
+func (p *preparation) Do(worker, task int) {
+	p.fill(&p.shared, task*rowsPerPreparation, p.workers[worker])
+}
+
+func (p *preparation) fill(s *slab, first int, worker *worker) {
+	for m := first; m < min(first+rowsPerPreparation, p.rows); m++ {
+		dst := s.data[m*s.stride:][:p.w.paddedCols()*p.operand.Bytes()]
+		stats := s.stats[m*s.statsPerRow:][:s.statsPerRow]
 		if p.x.Data == nil {
 			p.copyCodes(dst, stats, p.first+m)
 			continue
@@ -101,9 +118,9 @@ func (p *preparation) Do(index, task int) {
 		rowBytes := p.x.Cols * (p.x.DType.Bits() / 8)
 		src := p.x.Data[(p.first+m)*rowBytes:][:rowBytes]
 		if p.rounding == RoundInt8 {
-			p.quantize(dst, stats, src, p.workers[index])
+			p.quantize(dst, stats, src, worker)
 		} else {
-			p.convert(dst, src, p.workers[index])
+			p.convert(dst, src, worker)
 		}
 	}
 }

@@ -95,11 +95,15 @@ func TestWeightsEnterExactly(t *testing.T) {
 
 // These sizes cross the limits of a slab, a task, a decoding and a group.
 func TestLargeSizesAndThreads(t *testing.T) {
-	if testing.Short() && isa.Active() == isa.Generic {
-		t.Skip("slow without assembly")
+	sizes := [][3]int{{1100, 65, 17}, {30, 130, 1100}, {3, 2, 70000}, {1, 1030, 1040}}
+	recipes := []quant.Recipe{
+		quant.NVFP4(), quant.FP8(), quant.Ternary(), quant.Int8(), preset("fp8", inBlocks(1, 1040)), preset("fp8", inBlocks(32, 1)),
 	}
-	for _, size := range [][3]int{{1100, 65, 17}, {30, 130, 1100}, {3, 2, 70000}, {1, 1030, 1040}} {
-		for _, recipe := range []quant.Recipe{quant.Ternary(), quant.Int8(), quant.NVFP4(), quant.FP8(), preset("fp8", inBlocks(1, 784)), preset("fp8", inBlocks(32, 1))} {
+	if testing.Short() {
+		sizes, recipes = [][3]int{{1030, 2, 17}, {27, 2, 1100}}, recipes[:2]
+	}
+	for _, size := range sizes {
+		for _, recipe := range recipes {
 			rng := seeded(3)
 			w, x := must(quant.Quantize(uneven(rng, size[1], size[2]), recipe)), gaussian(rng, dtype.F32, size[0], size[2])
 			for _, rounding := range slices.Compact([]linear.Rounding{linear.RoundNone, must(linear.New(w)).Rounding()}) {

@@ -26,20 +26,24 @@ const (
 	// for the microsecond it takes to hand some to a polling thread.
 	bytesPerThread = 128 << 10
 	// tasksPerThread lets the others make up for a thread that is slow.
-	tasksPerThread = 4
+	tasksPerThread = 8
 )
 
 // product is the state of one multiplication. How it cuts the rows depends on
 // their number alone, so that no sum depends on the threads.
 type product struct {
-	activations
-	w      *weights
-	y      engine.Matrix
-	kernel *matmul.Product
-	decode bool // expand the weights once for many rows
+	w       *weights
+	y       engine.Matrix
+	kernel  *matmul.Product
+	operand matmul.Operand
+	decode  bool // expand the weights once for many rows
 
+	turn                 uint64 // counts the slabs, through all calls
+	first, rows          int    // of the slab
 	rowTasks, taskPanels int
 	workers              []*worker
+	activations
+	shared slab
 }
 
 // worker is one thread's memory.
@@ -47,6 +51,8 @@ type worker struct {
 	tile          matmul.Tile
 	sums, decoded []byte
 	row, halves   []byte // one row of activations as F32, and as BF16
+	own           slab
+	turn          uint64 // that own was filled for
 }
 
 var products = sync.Pool{New: func() any { return new(product) }}
@@ -60,9 +66,6 @@ func newProduct(w *weights, y engine.Matrix) *product {
 // release drops what belongs to the caller, which the pool would keep alive.
 func (p *product) release() {
 	p.w, p.y.Data, p.x.Data, p.quantized.Planes = nil, nil, nil, engine.Planes{}
-	for _, worker := range p.workers {
-		worker.tile.Codes, worker.tile.Headers = nil, nil
-	}
 	products.Put(p)
 }
 
@@ -115,9 +118,11 @@ func (p *product) run(threads int) {
 		p.workers = append(p.workers, new(worker))
 	}
 	for p.first = 0; p.first < p.y.Rows; p.first += slabRows {
-		p.reserve(w, min(slabRows, p.y.Rows-p.first))
-		parallel.Run((*preparation)(p), shapes.CeilDiv(p.rows, rowsPerPreparation), threads)
-
+		p.turn, p.rows = p.turn+1, min(slabRows, p.y.Rows-p.first)
+		if p.rows > rowsPerPreparation {
+			p.shared.reserve(w, p.operand, p.rows)
+			parallel.Run((*preparation)(p), shapes.CeilDiv(p.rows, rowsPerPreparation), threads)
+		}
 		p.rowTasks, p.taskPanels = shapes.CeilDiv(p.rows, taskRows), max(p.panelsPerTask(threads), 1)
 		parallel.Run(p, p.rowTasks*shapes.CeilDiv(w.panels, p.taskPanels), threads)
 	}
@@ -168,6 +173,7 @@ func (p *product) Do(index, task int) {
 	} else {
 		p.multiplyPacked(worker, panel, first, end-first)
 	}
+	worker.tile.Codes, worker.tile.Headers = nil, nil // the pool must not keep a layer alive
 }
 
 // share returns part i of total, cut into count nearly equal parts.
@@ -179,7 +185,7 @@ func share(i, count, total int) (first, end int) {
 }
 
 func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
-	w, t := p.w, &worker.tile
+	w, x, t := p.w, p.slabFor(worker), &worker.tile
 	w.locate(t, panel, 0)
 	t.Panels, t.Groups, t.Cols = min(p.taskPanels, w.panels-panel), w.groups, w.groupCols
 	t.Fresh, t.OutStride = true, t.Panels*panelRows
@@ -187,14 +193,14 @@ func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
 	tiles := shapes.CeilDiv(rows, p.kernel.MaxRows())
 	for i := range tiles {
 		top, end := share(i, tiles, rows)
-		p.point(t, first+top, 0)
+		x.point(t, first+top, 0)
 		p.kernel.Run(t, end-top)
 		p.finish(t.Out, t.OutStride, first+top, end-top, panel)
 	}
 }
 
 func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
-	w, t, dense := p.w, &worker.tile, p.operand.Dense()
+	w, x, t, dense := p.w, p.slabFor(worker), &worker.tile, p.operand.Dense()
 	worker.decoded = resizeAligned(worker.decoded, decodedBytes)
 	sums := worker.reserveSums(rows * panelRows)
 	tiles, room := shapes.CeilDiv(rows, p.kernel.MaxRows()), decodedBytes/dense.Bytes(1)
@@ -215,7 +221,7 @@ func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
 		t.Codec, t.Codes, t.CodeStride, t.Fresh = dense, worker.decoded, dense.Bytes(t.Cols), col == 0
 		for i := range tiles {
 			top, end := share(i, tiles, rows)
-			p.point(t, first+top, col)
+			x.point(t, first+top, col*p.operand.Bytes())
 			t.Out = sums[top*panelRows:]
 			p.kernel.Run(t, end-top)
 		}

@@ -118,17 +118,16 @@ func (o *operands) measureLinear(r *Result, format dtype.Type) error {
 		return err
 	}
 
-	// The peak is timed on part of the work, and on one thread.
-	const peakRounds = 1 << 14
 	product, peak := kernelOf(layers.Weights.Recipe().Element(), layers.Next().Rounding())
-	read := o.newReader(layers.Bytes, len(layers.copies), r.Threads)
+	threads := parallel.Threads(r.Threads)
+	read, multiply := o.newReader(layers.Bytes, len(layers.copies), threads), &multiplier{peak}
 	seconds := Alternate(
 		func() { err = layers.Next().ForwardInto(y, x) },
 		func() { read.next(false) },
 		func() { read.next(true) },
-		func() { peak.Run(peakRounds) },
+		func() { parallel.Run(multiply, threads, threads) },
 	)
-	peaks := float64(m) * float64(n) * float64(k) / float64(peakRounds*peak.PerRound*parallel.Threads(r.Threads))
+	peaks := float64(m) * float64(n) * float64(k) / float64(peakRounds*peak.PerRound*threads)
 	r.Seconds, r.LimitSeconds, r.ISA = seconds[0], max(min(seconds[1], seconds[2]), seconds[3]*peaks), product.Level.String()
 	return err
 }
@@ -146,6 +145,15 @@ func kernelOf(element dtype.Type, rounding linear.Rounding) (*matmul.Product, ma
 	return matmul.Select(codec, operand), matmul.PeakOf(operand)
 }
 
+// peakRounds takes some 50 µs; the time is then scaled to the product's size.
+const peakRounds = 1 << 14
+
+// multiplier runs the peak loop on each thread, since threads may share a core.
+type multiplier struct{ matmul.Peak }
+
+// Do runs one thread's rounds.
+func (m *multiplier) Do(_, _ int) { m.Run(peakRounds) }
+
 // reader reads as many bytes as a layer has, from as many copies.
 type reader struct {
 	data                []byte
@@ -159,7 +167,7 @@ func (o *operands) newReader(size, copies, threads int) *reader {
 	for i := 0; i < len(data); i += 4096 {
 		data[i] = 1 // untouched pages would all be the same page of zeros
 	}
-	return &reader{data: data, size: size, shares: parallel.Threads(threads)}
+	return &reader{data: data, size: size, shares: threads}
 }
 
 func (r *reader) next(prefetch bool) {

@@ -45,55 +45,57 @@ func Run(job Job, tasks, threads int) {
 		return
 	}
 	c := &first.hosted
-	c.job, c.helpers = job, first
-	c.deal(tasks, count+1)
+	size, longer := tasks/(count+1), tasks%(count+1)
+	start := func(worker int) int { return worker*size + min(worker, longer) }
 	for h := first; h != nil; h = h.next {
-		h.offer(c)
+		h.offer(job, c, start(h.worker), start(h.worker+1))
 	}
+	c.own.set(0, start(1))
 	defer c.finish()
-	c.work(&c.own, 0)
+	c.work(job, &c.own, 0)
 }
 
 // call is one Run. It lives in its first helper, so it needs no allocation.
 type call struct {
-	job     Job
 	helpers *helper // linked through next
+	_       cpu.CacheLinePad
 	own     share
+	_       cpu.CacheLinePad
 }
 
 // share is the run of tasks that one worker starts on. Repeated calls deal the
 // same shares, so each core finds its part of the data in its own cache.
 type share struct {
-	_         cpu.CacheLinePad
-	next, end atomic.Int64
-	_         cpu.CacheLinePad
+	left atomic.Int64 // at most 0 between calls
+	end  int
 }
 
-func (c *call) deal(tasks, workers int) {
-	start := func(worker int) int64 { return int64(tasks/workers*worker + min(worker, tasks%workers)) }
-	c.own.next.Store(0)
-	c.own.end.Store(start(1))
-	for h := c.helpers; h != nil; h = h.next {
-		h.share.next.Store(start(h.worker))
-		h.share.end.Store(start(h.worker + 1))
+func (s *share) set(start, end int) {
+	s.end = end
+	s.left.Store(int64(end - start))
+}
+
+func (s *share) drain(job Job, worker int) {
+	for s.left.Load() > 0 {
+		if left := s.left.Add(-1); left >= 0 {
+			job.Do(worker, s.end-1-int(left))
+		}
+	}
+}
+
+func (s *share) cancel() {
+	if s.left.Load() > 0 {
+		s.left.Store(0)
 	}
 }
 
 // work does a worker's own share, then what is left of the others.
-func (c *call) work(own *share, worker int) {
-	own.drain(c.job, worker)
+func (c *call) work(job Job, own *share, worker int) {
+	own.drain(job, worker)
 	for h := c.helpers; h != nil; h = h.next {
-		h.share.drain(c.job, worker)
+		h.share.drain(job, worker)
 	}
-	c.own.drain(c.job, worker)
-}
-
-func (s *share) drain(job Job, worker int) {
-	for end := s.end.Load(); s.next.Load() < end; {
-		if task := s.next.Add(1) - 1; task < end {
-			job.Do(worker, int(task))
-		}
-	}
+	c.own.drain(job, worker)
 }
 
 // cancel drops the tasks that nobody has begun.
@@ -101,12 +103,6 @@ func (c *call) cancel() {
 	c.own.cancel()
 	for h := c.helpers; h != nil; h = h.next {
 		h.share.cancel()
-	}
-}
-
-func (s *share) cancel() {
-	if end := s.end.Load(); s.next.Load() < end {
-		s.next.Store(end)
 	}
 }
 
@@ -120,7 +116,6 @@ func (c *call) finish() {
 		}
 	}
 	first := c.helpers
-	c.job = nil
 	for h := first.next; h != nil; {
 		h = h.release()
 	}

@@ -27,18 +27,29 @@ const (
 )
 
 // helper is a pooled goroutine. Its plain fields belong to whoever claimed it.
+// A cache line can take 200 ns to cross between cores, so all that changes with
+// every call shares one, and the rest is written only when it differs.
 type helper struct {
+	state atomic.Int32
+	job   Job
+	share share
+	_     cpu.CacheLinePad
+
 	claimed atomic.Bool
-	next    *helper
-	worker  int
 	_       cpu.CacheLinePad
 
-	state      atomic.Int32
+	next       *helper
+	worker     int
 	call       *call
 	failure    any
 	work, done bell
-	share      share
 	hosted     call
+}
+
+func update[T comparable](field *T, value T) {
+	if *field != value {
+		*field = value
+	}
 }
 
 var (
@@ -61,16 +72,18 @@ func claim(want int) (first *helper, count int) {
 		}
 		if h := helpers[i]; !h.claimed.Load() && h.claimed.CompareAndSwap(false, true) {
 			count++
-			h.worker = count
-			*link, link = h, &h.next
+			update(&h.worker, count)
+			update(link, h)
+			link = &h.next
 		}
 	}
+	update(link, nil)
 	return first, count
 }
 
 // release returns h to the pool and gives the helper that was linked after it.
 func (h *helper) release() (next *helper) {
-	next, h.next = h.next, nil
+	next = h.next
 	h.claimed.Store(false)
 	return next
 }
@@ -81,6 +94,7 @@ func grow(size int) []*helper {
 	helpers := *pool.Load()
 	if len(helpers) < size {
 		h := new(helper)
+		h.hosted.helpers = h
 		h.work.ring, h.done.ring = make(chan struct{}, 1), make(chan struct{}, 1)
 		go h.serve()
 		helpers = append(slices.Clip(helpers), h)
@@ -89,15 +103,18 @@ func grow(size int) []*helper {
 	return helpers
 }
 
-func (h *helper) offer(c *call) {
-	h.call = c
+func (h *helper) offer(job Job, c *call, start, end int) {
+	update(&h.call, c)
+	h.job = job
+	h.share.set(start, end)
 	h.state.Store(offered)
 	h.work.wake()
 }
 
 // recall withdraws the offer, or waits for the helper if it has accepted.
 func (h *helper) recall() {
-	if h.state.CompareAndSwap(offered, idle) {
+	if h.state.Load() == offered && h.state.CompareAndSwap(offered, idle) {
+		h.job = nil
 		return
 	}
 	for h.state.Load() != idle {
@@ -111,6 +128,7 @@ func (h *helper) serve() {
 		h.work.await(&h.state, offered)
 		if h.state.CompareAndSwap(offered, running) {
 			h.help()
+			h.job = nil
 			h.state.Store(idle)
 			h.done.wake()
 		}
@@ -124,7 +142,7 @@ func (h *helper) help() {
 			h.call.cancel()
 		}
 	}()
-	h.call.work(&h.share, h.worker)
+	h.call.work(h.job, &h.share, h.worker)
 }
 
 // bell lets one goroutine wait for a state that another sets.
