@@ -53,7 +53,7 @@ func ExampleWriter() {
 	check(err)
 	lastRow := make([]byte, 2)
 	check(file.ReadAt("codes", lastRow, 4))
-	fmt.Println(lastRow)
+	fmt.Printf("%d\n", lastRow)
 	check(dst.Close())
 	check(os.Remove(dst.Name()))
 	// Output: [2 10]

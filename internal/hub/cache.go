@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -87,17 +88,37 @@ func replace(path string, create func(fresh string) error) error {
 	return atomicfile.Replace(path, create)
 }
 
-// link makes a snapshot's file point at its blob. Where there are no symbolic
-// links, the blob moves into the snapshot.
-func link(blob, pointer string) error {
-	target, err := filepath.Rel(filepath.Dir(pointer), blob)
+// link makes a snapshot's file point at its blob, as well as the file system
+// allows. The blob never moves: other snapshots may need it.
+func link(blob, pointer string, ways ...func(blob, fresh string) error) (err error) {
+	for _, way := range ways {
+		if err = replace(pointer, func(fresh string) error { return way(blob, fresh) }); err == nil {
+			break
+		}
+	}
+	return err
+}
+
+func relativeLink(blob, fresh string) error {
+	target, err := filepath.Rel(filepath.Dir(fresh), blob)
 	if err != nil {
 		return err
 	}
-	if replace(pointer, func(fresh string) error { return os.Symlink(target, fresh) }) == nil {
-		return nil
+	return os.Symlink(target, fresh)
+}
+
+func copyFile(blob, fresh string) error {
+	src, err := os.Open(blob)
+	if err != nil {
+		return err
 	}
-	return os.Rename(blob, pointer)
+	defer src.Close()
+	dst, err := os.Create(fresh)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(dst, src)
+	return errors.Join(err, dst.Close())
 }
 
 // lock takes the lock that huggingface_hub holds while it downloads a blob.

@@ -117,7 +117,7 @@ func (d *download) file(ctx context.Context, file entry) error {
 			return err
 		}
 	}
-	return t.named(link(blob, pointer))
+	return t.named(link(blob, pointer, relativeLink, os.Link, copyFile))
 }
 
 // describe settles a file's name in the cache, its size and its checksum, from

@@ -229,6 +229,15 @@ func TestNeverWritesThroughALink(t *testing.T) {
 	}
 }
 
+func TestWithoutLinksTheBlobIsCopied(t *testing.T) {
+	blob, pointer := filepath.Join(t.TempDir(), "blob"), filepath.Join(t.TempDir(), "snapshot", "file")
+	check(t, os.WriteFile(blob, []byte("data"), 0o666))
+	check(t, link(blob, pointer, func(string, string) error { return errors.ErrUnsupported }, copyFile))
+	if got, err := os.ReadFile(pointer); string(got) != "data" || !hasFile(blob, 4) {
+		t.Errorf("the snapshot holds %q, %v; the blob is kept: %v", got, err, hasFile(blob, 4))
+	}
+}
+
 func TestParseID(t *testing.T) {
 	for text, want := range map[string]ID{"a/b": {"a/b", "main"}, "A-1/b.2_c@refs/pr/3": {"A-1/b.2_c", "refs/pr/3"}} {
 		if got, ok := ParseID(text); !ok || got != want {

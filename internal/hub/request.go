@@ -128,21 +128,21 @@ func (c *Client) request(ctx context.Context, method, address, byteRange string,
 	if err != nil {
 		return networkError(ctx, err)
 	}
-	body := reply.Body
-	defer func() { _ = body.Close() }()
+	defer reply.Body.Close()
 	if err := c.statusError(reply); err != nil {
 		return err
 	}
-	reply.Body = io.NopCloser(readerFunc(func(buffer []byte) (int, error) {
+	watched := *reply
+	watched.Body = io.NopCloser(readerFunc(func(buffer []byte) (int, error) {
 		watchdog.Reset(c.patience)
-		n, err := body.Read(buffer)
+		n, err := reply.Body.Read(buffer)
 		watchdog.Stop() // a slow disk is not the server's fault
 		if err != nil && !errors.Is(err, io.EOF) {
 			err = networkError(ctx, fmt.Errorf("the connection broke: %w", err))
 		}
 		return n, err
 	}))
-	return consume(reply)
+	return consume(&watched)
 }
 
 type readerFunc func([]byte) (int, error)
