@@ -22,7 +22,6 @@ package checkpoint
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 
@@ -83,10 +82,7 @@ func (m *Model) Summary() *Summary {
 	for _, fault := range model.Faults {
 		s.Faults = append(s.Faults, Fault{Tensor: fault.Tensor, Cause: fault.Cause})
 	}
-	s.Warnings = append(s.Warnings, model.Warnings...)
-	if model.CacheScales > 0 {
-		s.Warnings = append(s.Warnings, fmt.Sprintf("%d scales for the KV cache are not counted", model.CacheScales))
-	}
+	s.Warnings = model.Concerns()
 	return s
 }
 

@@ -55,7 +55,7 @@ func Compare(ctx context.Context, a, b *Model, o CompareOptions) (*Comparison, e
 		for _, fault := range m.Faults {
 			c.fault(fault.Tensor, "in %s, %s", sideNames[side], fault.Cause)
 		}
-		for _, warning := range m.Warnings {
+		for _, warning := range m.Concerns() {
 			c.Warnings = append(c.Warnings, fmt.Sprintf("in %s, %s", sideNames[side], warning))
 		}
 	}

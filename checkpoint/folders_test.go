@@ -96,6 +96,15 @@ func TestUntidyFoldersGiveTheCleanResult(t *testing.T) {
 	}
 }
 
+func TestALeftoverIndexIsIgnored(t *testing.T) {
+	src := copyOf(t, "ct-nvfp4")
+	writeFile(src, indexName, files(fixture("bf16"))[indexName])
+	wantWarning(t, open(t, src).Summary().Warnings, "leftover")
+	if !maps.Equal(files(dequantize(t, src, 0)), files(dequantize(t, fixture("ct-nvfp4"), 0))) {
+		t.Error("the result differs")
+	}
+}
+
 func TestSmallFilesAndTheIndex(t *testing.T) {
 	src := copyOf(t, "bf16")
 	carried := []string{"chat_template.jinja", "tokenizer.model", "modeling_x.py", "1_Pooling/config.json", "2_Dense/model.safetensors", "templates/tool.jinja"}
@@ -183,7 +192,7 @@ func TestBrokenFoldersNameTheCause(t *testing.T) {
 		secondShard + ": ":                 {secondShard: original[secondShard][:5000]},
 		"LFS":                              {firstShard: "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"},
 		"holds two models":                 {"model.safetensors": original[firstShard]},
-		"config.json: invalid JSON":        {"config.json": `{"a": 1,}`},
+		"json: invalid JSON on line 2":     {"config.json": "{\"a\": 1,\n}"},
 		"config.json: need a JSON object":  {"config.json": `[]`},
 		"config.json: it is not UTF-8":     {"config.json": "{\"a\": \"\xE9\"}"},
 		"must be a JSON object":            {"config.json": `{"quantization_config": "fp8"}`},

@@ -297,6 +297,13 @@ func TestCompareFindsFaults(t *testing.T) {
 	}
 }
 
+func TestDenseExpertsUnderAnMXFP4Config(t *testing.T) {
+	src := model(t, readJSON(filepath.Join(fixture("gptoss-mxfp4"), "config.json")), stored(fixture("gptoss-bf16")))
+	if faults := open(t, src).Summary().Faults; len(faults) != 2 || !strings.Contains(faults[0].Cause, "modules_to_not_convert") {
+		t.Errorf("got the faults %v", faults)
+	}
+}
+
 func TestCompareMeasures(t *testing.T) {
 	a := file(t, tensors{"x": must(tensor.Of([]float32{3, 4}, 2)), "ids": must(tensor.Of([]int64{0, 0}, 2))}, nil)
 	b := file(t, tensors{"x": cast(must(tensor.Of([]float32{3, 6}, 2)), dtype.F16), "ids": must(tensor.Of([]int32{0, 7}, 2))}, nil)

@@ -148,6 +148,7 @@ func TestPitfall06FusedLayersShareAGlobalScale(t *testing.T) {
 
 	// A source with this fault is repaired, not moved.
 	src := altered(t, "ct-nvfp4a16", func(all tensors, _ object) { all[mlp+"up_proj.weight_global_scale"] = scalar(999, 1) })
+	wantWarning(t, open(t, src).Summary().Warnings, "up_proj, have another global scale")
 	dst, report := quantize(t, src, options{Scheme: "nvfp4"})
 	wantWarning(t, report.Warnings, "2 fused layers have different global scales")
 	wantSame(t, "global scale", stored(dst)[mlp+"up_proj.weight_global_scale"], stored(dst)[mlp+"gate_proj.weight_global_scale"])

@@ -78,6 +78,33 @@ func ignores(dir, module string) bool {
 	})
 }
 
+func TestHeadsThatAreNotInTheFilesAreListed(t *testing.T) {
+	for head, c := range map[string]struct{ modelType, clue string }{
+		"cls.predictions.decoder": {"bert", "cls.predictions.transform.dense.bias"},
+		"vocab_projector":         {"distilbert", "vocab_projector.bias"},
+		"proj_out":                {"whisper", "norm.weight"},
+		"language_model.lm_head":  {"llava", "language_model.model.norm.weight"},
+	} {
+		shapes := map[string][]int{"layers.0.fc1.weight": {8, 32}, "cls.predictions.bias": {8}, c.clue: {8}}
+		if dst, _ := quantize(t, model(t, object{"model_type": c.modelType}, weights(shapes)), options{}); !ignores(dst, head) {
+			t.Errorf("%s is not in %v", head, settings(dst)["ignore"])
+		}
+	}
+}
+
+func TestOnlyOverridesWhatItNames(t *testing.T) {
+	const tower, router, plain = "visual.blocks.0.qkv", mlp + "gate", mlp + "gate_proj"
+	src := model(t, nil, weights(map[string][]int{tower + ".weight": {8, 32}, router + ".weight": {8, 32}, plain + ".weight": {8, 32}}))
+	for pattern, want := range map[string]string{"*": plain, "*gate*": plain, "*.gate": router, "visual.*": tower} {
+		dst, _ := quantize(t, src, options{Only: []string{pattern}})
+		for _, module := range []string{tower, router, plain} {
+			if quantized := stored(dst)[module+".weight_scale"] != nil; quantized != (module == want) || quantized == ignores(dst, module) {
+				t.Errorf("only %q: %s is quantized: %v; the skip list is %v", pattern, module, quantized, settings(dst)["ignore"])
+			}
+		}
+	}
+}
+
 func TestConv1DIsRefused(t *testing.T) {
 	src := model(t, object{"model_type": "gpt2"}, weights(map[string][]int{"h.0.attn.c_attn.weight": {32, 96}}))
 	wantError(t, refusal(src, options{}), "c_attn", "Conv1D", "gpt2")
@@ -131,6 +158,7 @@ func TestExpertsOfALayerGoTogether(t *testing.T) {
 	if got := reasons(plan(t, src, options{Scheme: "int4"}).Outline())[mlp+"experts.1.up_proj.weight"]; !strings.HasPrefix(got, "fused with") {
 		t.Errorf("the plan says %q", got)
 	}
+	wantWarning(t, plan(t, src, options{Scheme: "int4"}).Outline().Warnings, "a group size of 32 fits")
 	if share := plan(t, src, options{Scheme: "int4", GroupSize: 32}).Outline().ConvertedShare; share != 1 {
 		t.Errorf("with smaller groups the converted share is %v", share)
 	}
@@ -158,6 +186,9 @@ func TestFusedExpertsAreSplit(t *testing.T) {
 			got, _ := quantize(t, src, options{Scheme: scheme})
 			wantSameTensors(t, stored(got), stored(want))
 			wantClose(t, src, got, 0.11)
+			if c.modelType == "llama4" {
+				wantWarning(t, must(open(t, got).PlanDequantize(0)).Outline().Warnings, "needs them fused")
+			}
 		}
 	}
 	wantError(t, refusal(model(t, object{"model_type": "llama4"}, upright), options{}), "are not those of llama4")

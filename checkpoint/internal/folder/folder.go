@@ -271,8 +271,8 @@ func parseIndex(data []byte) (*index, []string, error) {
 		return nil, nil, err
 	}
 	var parsed index
-	if err := json.Unmarshal(data, &parsed); err != nil {
-		return nil, nil, jsondoc.Explain(err)
+	if err := jsondoc.Unmarshal(data, &parsed); err != nil {
+		return nil, nil, err
 	}
 	if len(parsed.WeightMap) == 0 {
 		return nil, nil, errors.New("weight_map is missing or empty")

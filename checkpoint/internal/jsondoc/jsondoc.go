@@ -26,7 +26,7 @@ func Parse(data []byte, limits Limits) (*Object, error) {
 		return nil, err
 	}
 	if !json.Valid(data) {
-		return nil, Explain(json.Unmarshal(data, new(struct{})))
+		return nil, Unmarshal(data, new(struct{}))
 	}
 	return parseValid(data)
 }
@@ -52,12 +52,17 @@ func parseValid(data []byte) (*Object, error) {
 	return o, nil
 }
 
-// Explain words an error of package json for someone who has only the file.
-func Explain(err error) error {
+// Unmarshal is json.Unmarshal, with errors for someone who has only the file.
+func Unmarshal(data []byte, v any) error {
+	err := json.Unmarshal(data, v)
 	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return fmt.Errorf("invalid JSON at byte %d: %w", syntax.Offset, err)
+		line := 1 + bytes.Count(data[:min(syntax.Offset, int64(len(data)))], []byte("\n"))
+		return fmt.Errorf("invalid JSON on line %d: %w", line, err)
 	}
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		if number, ok := strings.CutPrefix(mismatch.Value, "number "); ok {
+			return fmt.Errorf("%s is %s, need a plain integer or a smaller number", mismatch.Field, number)
+		}
 		if mismatch.Field == "" {
 			return fmt.Errorf("a JSON %s is not allowed there", mismatch.Value)
 		}
@@ -117,7 +122,7 @@ func (o *Object) Decode(v any) error {
 	if err != nil {
 		return err
 	}
-	return Explain(json.Unmarshal(data, v))
+	return Unmarshal(data, v)
 }
 
 // Clone returns a copy that is never nil.

@@ -86,8 +86,8 @@ func (d *comfyDecoder) decode(l *layer) (err error) {
 	}
 	var layer struct{ Format string }
 	if json.Unmarshal(declaration, &layer.Format) != nil {
-		if err := json.Unmarshal(declaration, &layer); err != nil {
-			return fmt.Errorf("its declaration: %w", jsondoc.Explain(err))
+		if err := jsondoc.Unmarshal(declaration, &layer); err != nil {
+			return fmt.Errorf("its declaration: %w", err)
 		}
 	}
 	elem, ok := comfyFormats[layer.Format]

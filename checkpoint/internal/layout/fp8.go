@@ -45,7 +45,11 @@ func readFP8(m *Model) (decoder, error) {
 		d.block = [2]int(config.BlockSize)
 	}
 	var err error
-	d.nameList, err = newNameList("modules_to_not_convert", append(config.NotConverted, config.Ignored...), transformersPattern)
+	if len(config.NotConverted) > 0 || len(config.Ignored) == 0 {
+		d.nameList, err = newNameList("modules_to_not_convert", config.NotConverted, transformersPattern)
+	} else {
+		d.nameList, err = newNameList("ignored_layers", config.Ignored, transformersPattern)
+	}
 	return d, err
 }
 

@@ -5,22 +5,29 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/recipe"
 )
 
 // gptossDecoder reads MXFP4 experts; nothing else is quantized in this layout.
-type gptossDecoder struct{}
+type gptossDecoder struct{ skipped *nameList }
 
 func readGPTOSS(m *Model) (decoder, error) {
 	m.Layout = GPTOSS
-	return gptossDecoder{}, nil
+	list, err := m.readNotConverted()
+	return gptossDecoder{list}, err
 }
 
 func (gptossDecoder) decode(*layer) error { return errNotDeclared }
 
-func (gptossDecoder) disagreement(string, bool) string { return "" }
+func (d gptossDecoder) disagreement(module string, quantized bool) string {
+	if parent, own := role.Split(module); strings.HasSuffix(parent, ".experts") && strings.HasSuffix(own, "_proj") {
+		return d.skipped.disagreement(parent, quantized)
+	}
+	return ""
+}
 
 // cutPart takes "_blocks" off a name, or ".blocks" in the reference
 // implementation's files, and likewise for scales.

@@ -100,6 +100,36 @@ func (m *Model) Err() error {
 	return Problems(m.Path+" cannot be read", problems)
 }
 
+// Concerns returns the warnings for someone who checks the model, not converts it.
+func (m *Model) Concerns() []string {
+	concerns := append([]string{}, m.Warnings...)
+	if m.CacheScales > 0 {
+		concerns = append(concerns, fmt.Sprintf("%d scales for the KV cache are not counted", m.CacheScales))
+	}
+	globals := map[role.Group]float32{}
+	var unshared []string
+	for _, e := range m.Entries {
+		group, fused := role.Fused(role.Module(e.Name))
+		if !fused || e.Quantized == nil || e.Quantized.Global == nil {
+			continue
+		}
+		global, err := e.Quantized.Global.Scalar()
+		if err != nil {
+			return append(concerns, err.Error())
+		}
+		if first, seen := globals[group]; !seen {
+			globals[group] = global
+		} else if global != first {
+			unshared = append(unshared, e.Name)
+		}
+	}
+	if len(unshared) > 0 {
+		concerns = append(concerns, fmt.Sprintf("%d layers, such as %s, have another global scale than a layer fused to them, "+
+			"so vLLM scales them wrongly; quantizing to nvfp4 repairs that", len(unshared), role.Module(unshared[0])))
+	}
+	return concerns
+}
+
 // Problems joins causes into one error of bounded length, or returns nil.
 func Problems(heading string, causes []string) error {
 	const shown = 20

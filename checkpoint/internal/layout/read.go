@@ -71,12 +71,13 @@ func (m *Model) fatal(tensor, cause string) {
 
 func (m *Model) disagreement(d decoder, e *Entry) string {
 	quantized := e.Quantized != nil && !e.IsCast()
-	if e.Unreadable || !strings.HasSuffix(e.Name, ".weight") || len(e.Shape) != 2 {
+	isStack := m.Layout == GPTOSS && len(e.Shape) == 3
+	if e.Unreadable || !isStack && (!strings.HasSuffix(e.Name, ".weight") || len(e.Shape) != 2) {
 		return ""
 	}
 	cause := d.disagreement(role.Module(e.Name), quantized)
 	// Other layouts leave the head alone by themselves, and other kinds may not be linear.
-	mustBeListed := m.Layout == CompressedTensors && e.Name == "lm_head.weight"
+	mustBeListed := isStack || m.Layout == CompressedTensors && e.Name == "lm_head.weight"
 	if cause == "" || quantized || mustBeListed || m.Hints.Of(e.Name, e.Shape).Kind == role.Linear {
 		return cause
 	}

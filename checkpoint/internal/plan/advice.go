@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 
@@ -23,15 +24,10 @@ func (p *planner) advise() {
 	p.warnOf("lose their calibrated activation scales", func(it *Item) bool {
 		return !f.Calibrated && it.Entry.Quantized != nil && it.Entry.Quantized.Input != nil
 	})
-	p.warnOf("do not fit the scheme and stay dense, with the layers fused to them", func(it *Item) bool {
-		return strings.Contains(it.Reason, " do not divide ")
-	})
-	p.warnOf("are not multiples of 128, which vLLM may refuse and transformers may decode wrongly; scheme fp8 has no such limit", func(it *Item) bool {
+	p.warnOf("do not fit the scheme and stay dense, with the layers fused to them"+p.betterGroup(), func(it *Item) bool { return it.misfit > 0 })
+	p.warnOf("are not multiples of 128: transformers then fails or decodes wrongly, and vLLM may refuse them; scheme fp8 has no such limit", func(it *Item) bool {
 		shape := it.Shape()
 		return f.Spec.Block[0] > 1 && it.Quantized() && (shape[0]%f.Spec.Block[0] != 0 || shape[1]%f.Spec.Block[1] != 0)
-	})
-	p.warnOf("are experts, which vLLM does not load in this layout; compressed-tensors holds the same scheme", func(it *Item) bool {
-		return f.Layout == layout.FBGEMM && it.Quantized() && strings.Contains(it.Name, ".experts.")
 	})
 	p.warnOf("are NVFP4 experts, which are for vLLM: transformers 5.21 drops their global scales without an error", func(it *Item) bool {
 		return f.Spec.TwoLevel() && it.Quantized() && strings.Contains(it.Name, ".experts.")
@@ -39,6 +35,8 @@ func (p *planner) advise() {
 	switch {
 	case f.Layout == layout.BitNet && p.Model.Layout != layout.BitNet:
 		p.warnf("ternary weights suit only models that were trained for them; any other model is ruined")
+	case f.Layout == layout.FBGEMM:
+		p.warnf("vLLM has deprecated the fbgemm layout, and loads no experts in it; compressed-tensors holds the same scheme")
 	case f.Calibrated:
 	case p.Scheme == "NVFP4":
 		p.warnf("llm-compressor's NVFP4 needs calibration data for its activations; this writes NVFP4A16, with the same weights")
@@ -54,6 +52,18 @@ func (p *planner) advise() {
 		p.warnf("the source has no config.json, so the output's holds only the quantization_config")
 	}
 	p.TensorParallel = p.parallelSizes()
+}
+
+// betterGroup suggests the largest usual group size that fits every layer.
+func (p *planner) betterGroup() string {
+	widths := 128 // its lowest bit ends up as the largest power of two that divides them all
+	for _, it := range p.Items {
+		widths |= it.misfit
+	}
+	if size := widths & -widths; p.Format.Scheme.Grouped() && size >= 32 {
+		return fmt.Sprintf("; a group size of %d fits", size)
+	}
+	return ""
 }
 
 // warnOf warns if any items are affected, and names the first.

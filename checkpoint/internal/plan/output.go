@@ -198,7 +198,10 @@ func (p *Plan) editConfig(settings any) ([]byte, error) {
 	config := p.Model.Config.Clone()
 	_, err := p.editLevel(config, settings)
 	for _, key := range config.Keys() {
-		if child := config.Child(key); child != nil && strings.HasSuffix(key, "_config") && key != folder.ConfigKey {
+		if !strings.HasSuffix(key, "_config") || key == folder.ConfigKey {
+			continue
+		}
+		if child := config.Child(key); child != nil {
 			changed, childErr := p.editLevel(child, nil)
 			if err = cmp.Or(err, childErr); changed {
 				err = cmp.Or(err, config.Set(key, child))

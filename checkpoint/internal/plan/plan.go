@@ -36,6 +36,7 @@ type Item struct {
 	OutputBytes int64
 
 	part     *weight.Matrix // nil for the whole entry
+	misfit   int            // the number of inputs, if the shape does not fit the format
 	partners []*Item        // those that share its global scale, itself included
 }
 

@@ -136,6 +136,7 @@ func (p *planner) finish(it *Item) {
 	matrix := it.matrix()
 	if misfit := p.Format.Misfit(matrix.Rows, matrix.Cols); misfit != "" {
 		it.leave(misfit)
+		it.misfit = matrix.Cols
 	} else if p.Format.CanMove(&matrix) {
 		it.Action = Move
 	}
