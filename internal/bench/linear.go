@@ -158,7 +158,7 @@ func (m *multiplier) Do(_, _ int) { m.Run(peakRounds) }
 type reader struct {
 	data                []byte
 	start, size, shares int
-	prefetch            bool
+	eager               bool
 }
 
 func (o *operands) newReader(size, copies, threads int) *reader {
@@ -170,16 +170,16 @@ func (o *operands) newReader(size, copies, threads int) *reader {
 	return &reader{data: data, size: size, shares: threads}
 }
 
-func (r *reader) next(prefetch bool) {
+func (r *reader) next(eager bool) {
 	if r.start += r.size; r.start == len(r.data) {
 		r.start = 0
 	}
-	r.prefetch = prefetch
+	r.eager = eager
 	parallel.Run(r, r.shares, r.shares)
 }
 
 // Do reads one thread's share.
 func (r *reader) Do(_, share int) {
 	length := r.size / r.shares &^ 255
-	matmul.Read(r.data[r.start+share*length:][:length], r.prefetch)
+	matmul.Read(r.data[r.start+share*length:][:length], r.eager)
 }

@@ -39,21 +39,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R11*4), SI
+	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y9
 	VCVTDQ2PS    Y9, Y9
@@ -68,22 +68,22 @@ strip5:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns6:
-	VPAND        (SI), Y0, Y1
+	VPAND        (BX), Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       (DI), Y10, Y10
-	VPAND        32(SI), Y0, Y2
+	VPAND        32(BX), Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       32(DI), Y11, Y11
 	VBROADCASTSS (R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VPAND        64(SI), Y0, Y3
+	VPAND        64(BX), Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       64(DI), Y10, Y10
-	VPAND        96(SI), Y0, Y4
+	VPAND        96(BX), Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       96(DI), Y11, Y11
@@ -140,13 +140,13 @@ columns6:
 	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      (SI), Y1
+	VMOVUPS      (BX), Y1
 	VPSRLW       $0x02, Y1, Y1
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       (DI), Y10, Y10
-	VMOVUPS      32(SI), Y2
+	VMOVUPS      32(BX), Y2
 	VPSRLW       $0x02, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
@@ -155,13 +155,13 @@ columns6:
 	VBROADCASTSS 16(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      64(SI), Y3
+	VMOVUPS      64(BX), Y3
 	VPSRLW       $0x02, Y3, Y3
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       64(DI), Y10, Y10
-	VMOVUPS      96(SI), Y4
+	VMOVUPS      96(BX), Y4
 	VPSRLW       $0x02, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
@@ -220,13 +220,13 @@ columns6:
 	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      (SI), Y1
+	VMOVUPS      (BX), Y1
 	VPSRLW       $0x04, Y1, Y1
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       (DI), Y10, Y10
-	VMOVUPS      32(SI), Y2
+	VMOVUPS      32(BX), Y2
 	VPSRLW       $0x04, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
@@ -235,13 +235,13 @@ columns6:
 	VBROADCASTSS 32(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      64(SI), Y3
+	VMOVUPS      64(BX), Y3
 	VPSRLW       $0x04, Y3, Y3
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       64(DI), Y10, Y10
-	VMOVUPS      96(SI), Y4
+	VMOVUPS      96(BX), Y4
 	VPSRLW       $0x04, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
@@ -300,13 +300,13 @@ columns6:
 	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	VMOVUPS      (SI), Y1
+	VMOVUPS      (BX), Y1
 	VPSRLW       $0x06, Y1, Y1
 	VPAND        Y1, Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       (DI), Y10, Y10
-	VMOVUPS      32(SI), Y2
+	VMOVUPS      32(BX), Y2
 	VPSRLW       $0x06, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
@@ -315,13 +315,13 @@ columns6:
 	VBROADCASTSS 48(R9), Y9
 	VFMADD231PS  Y9, Y10, Y5
 	VFMADD231PS  Y9, Y11, Y6
-	VMOVUPS      64(SI), Y3
+	VMOVUPS      64(BX), Y3
 	VPSRLW       $0x06, Y3, Y3
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       64(DI), Y10, Y10
-	VMOVUPS      96(SI), Y4
+	VMOVUPS      96(BX), Y4
 	VPSRLW       $0x06, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
@@ -380,10 +380,10 @@ columns6:
 	VSUBPS       96(DI), Y11, Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x40, R9
 	SUBQ         $0x10, R12
 	JG           columns6
@@ -513,21 +513,21 @@ TEXT ·decodeTernaryToF32AVX2(SB), $200-8
 	MOVQ    BX, 192(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip2:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R10*4), SI
+	LEAQ         (CX)(R10*4), BX
 	VPBROADCASTD Format_Offset+0(AX), Y5
 	VCVTDQ2PS    Y5, Y5
 	VMOVUPS      Y5, (DI)
@@ -538,19 +538,19 @@ strip3:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns4:
-	VPAND      (SI), Y0, Y1
+	VPAND      (BX), Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
 	VSUBPS     (DI), Y5, Y5
-	VPAND      32(SI), Y0, Y2
+	VPAND      32(BX), Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     32(DI), Y6, Y6
-	VPAND      64(SI), Y0, Y3
+	VPAND      64(BX), Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     64(DI), Y7, Y7
-	VPAND      96(SI), Y0, Y4
+	VPAND      96(BX), Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
 	VSUBPS     96(DI), Y8, Y8
@@ -606,25 +606,25 @@ columns4:
 	VMOVUPS    Y6, 800(R9)
 	VMOVUPS    Y7, 832(R9)
 	VMOVUPS    Y8, 864(R9)
-	VMOVUPS    (SI), Y1
+	VMOVUPS    (BX), Y1
 	VPSRLW     $0x02, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
 	VSUBPS     (DI), Y5, Y5
-	VMOVUPS    32(SI), Y2
+	VMOVUPS    32(BX), Y2
 	VPSRLW     $0x02, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     32(DI), Y6, Y6
-	VMOVUPS    64(SI), Y3
+	VMOVUPS    64(BX), Y3
 	VPSRLW     $0x02, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     64(DI), Y7, Y7
-	VMOVUPS    96(SI), Y4
+	VMOVUPS    96(BX), Y4
 	VPSRLW     $0x02, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
@@ -682,25 +682,25 @@ columns4:
 	VMOVUPS    Y6, 1824(R9)
 	VMOVUPS    Y7, 1856(R9)
 	VMOVUPS    Y8, 1888(R9)
-	VMOVUPS    (SI), Y1
+	VMOVUPS    (BX), Y1
 	VPSRLW     $0x04, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
 	VSUBPS     (DI), Y5, Y5
-	VMOVUPS    32(SI), Y2
+	VMOVUPS    32(BX), Y2
 	VPSRLW     $0x04, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     32(DI), Y6, Y6
-	VMOVUPS    64(SI), Y3
+	VMOVUPS    64(BX), Y3
 	VPSRLW     $0x04, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     64(DI), Y7, Y7
-	VMOVUPS    96(SI), Y4
+	VMOVUPS    96(BX), Y4
 	VPSRLW     $0x04, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
@@ -758,25 +758,25 @@ columns4:
 	VMOVUPS    Y6, 2848(R9)
 	VMOVUPS    Y7, 2880(R9)
 	VMOVUPS    Y8, 2912(R9)
-	VMOVUPS    (SI), Y1
+	VMOVUPS    (BX), Y1
 	VPSRLW     $0x06, Y1, Y1
 	VPAND      Y1, Y0, Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
 	VSUBPS     (DI), Y5, Y5
-	VMOVUPS    32(SI), Y2
+	VMOVUPS    32(BX), Y2
 	VPSRLW     $0x06, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     32(DI), Y6, Y6
-	VMOVUPS    64(SI), Y3
+	VMOVUPS    64(BX), Y3
 	VPSRLW     $0x06, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     64(DI), Y7, Y7
-	VMOVUPS    96(SI), Y4
+	VMOVUPS    96(BX), Y4
 	VPSRLW     $0x06, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
@@ -835,10 +835,10 @@ columns4:
 	VMOVUPS    Y7, 3904(R9)
 	VMOVUPS    Y8, 3936(R9)
 	ADDQ       $0x00001000, R9
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000100, SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
 	SUBQ       $0x10, R11
 	JG         columns4
 	ADDQ       $0x20, R10
@@ -887,21 +887,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R11*4), SI
+	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y10
 	VCVTDQ2PS    Y10, Y10
@@ -932,12 +932,12 @@ skip6:
 	MOVQ   Tile_Cols+0(AX), R12
 
 columns7:
-	VPAND        (SI), Y0, Y2
+	VPAND        (BX), Y0, Y2
 	VPSHUFB      Y2, Y1, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       (DI), Y11, Y11
-	VPAND        32(SI), Y0, Y3
+	VPAND        32(BX), Y0, Y3
 	VPSHUFB      Y3, Y1, Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y12
 	VCVTDQ2PS    Y12, Y12
@@ -945,12 +945,12 @@ columns7:
 	VBROADCASTSS (R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
-	VPAND        64(SI), Y0, Y4
+	VPAND        64(BX), Y0, Y4
 	VPSHUFB      Y4, Y1, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       64(DI), Y11, Y11
-	VPAND        96(SI), Y0, Y5
+	VPAND        96(BX), Y0, Y5
 	VPSHUFB      Y5, Y1, Y5
 	VPSHUFB      constant2<>+0(SB), Y5, Y12
 	VCVTDQ2PS    Y12, Y12
@@ -1008,14 +1008,14 @@ columns7:
 	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
-	VMOVUPS      (SI), Y2
+	VMOVUPS      (BX), Y2
 	VPSRLW       $0x04, Y2, Y2
 	VPAND        Y2, Y0, Y2
 	VPSHUFB      Y2, Y1, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       (DI), Y11, Y11
-	VMOVUPS      32(SI), Y3
+	VMOVUPS      32(BX), Y3
 	VPSRLW       $0x04, Y3, Y3
 	VPAND        Y3, Y0, Y3
 	VPSHUFB      Y3, Y1, Y3
@@ -1025,14 +1025,14 @@ columns7:
 	VBROADCASTSS 16(R9), Y10
 	VFMADD231PS  Y10, Y11, Y6
 	VFMADD231PS  Y10, Y12, Y7
-	VMOVUPS      64(SI), Y4
+	VMOVUPS      64(BX), Y4
 	VPSRLW       $0x04, Y4, Y4
 	VPAND        Y4, Y0, Y4
 	VPSHUFB      Y4, Y1, Y4
 	VPSHUFB      constant2<>+0(SB), Y4, Y11
 	VCVTDQ2PS    Y11, Y11
 	VSUBPS       64(DI), Y11, Y11
-	VMOVUPS      96(SI), Y5
+	VMOVUPS      96(BX), Y5
 	VPSRLW       $0x04, Y5, Y5
 	VPAND        Y5, Y0, Y5
 	VPSHUFB      Y5, Y1, Y5
@@ -1092,10 +1092,10 @@ columns7:
 	VSUBPS       96(DI), Y12, Y12
 	VFMADD231PS  Y10, Y11, Y8
 	VFMADD231PS  Y10, Y12, Y9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x20, R9
 	SUBQ         $0x08, R12
 	JG           columns7
@@ -1190,21 +1190,21 @@ TEXT ·decodeNibbleToF32AVX2(SB), $200-8
 	MOVQ           BX, 192(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip2:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R10*4), SI
+	LEAQ         (CX)(R10*4), BX
 	VPBROADCASTD Format_Offset+0(AX), Y6
 	VCVTDQ2PS    Y6, Y6
 	VMOVUPS      Y6, (DI)
@@ -1231,22 +1231,22 @@ skip4:
 	MOVQ Tile_Cols+0(AX), R11
 
 columns5:
-	VPAND      (SI), Y0, Y2
+	VPAND      (BX), Y0, Y2
 	VPSHUFB    Y2, Y1, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     (DI), Y6, Y6
-	VPAND      32(SI), Y0, Y3
+	VPAND      32(BX), Y0, Y3
 	VPSHUFB    Y3, Y1, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     32(DI), Y7, Y7
-	VPAND      64(SI), Y0, Y4
+	VPAND      64(BX), Y0, Y4
 	VPSHUFB    Y4, Y1, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
 	VSUBPS     64(DI), Y8, Y8
-	VPAND      96(SI), Y0, Y5
+	VPAND      96(BX), Y0, Y5
 	VPSHUFB    Y5, Y1, Y5
 	VPSHUFB    constant2<>+0(SB), Y5, Y9
 	VCVTDQ2PS  Y9, Y9
@@ -1303,28 +1303,28 @@ columns5:
 	VMOVUPS    Y7, 800(R9)
 	VMOVUPS    Y8, 832(R9)
 	VMOVUPS    Y9, 864(R9)
-	VMOVUPS    (SI), Y2
+	VMOVUPS    (BX), Y2
 	VPSRLW     $0x04, Y2, Y2
 	VPAND      Y2, Y0, Y2
 	VPSHUFB    Y2, Y1, Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     (DI), Y6, Y6
-	VMOVUPS    32(SI), Y3
+	VMOVUPS    32(BX), Y3
 	VPSRLW     $0x04, Y3, Y3
 	VPAND      Y3, Y0, Y3
 	VPSHUFB    Y3, Y1, Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     32(DI), Y7, Y7
-	VMOVUPS    64(SI), Y4
+	VMOVUPS    64(BX), Y4
 	VPSRLW     $0x04, Y4, Y4
 	VPAND      Y4, Y0, Y4
 	VPSHUFB    Y4, Y1, Y4
 	VPSHUFB    constant2<>+0(SB), Y4, Y8
 	VCVTDQ2PS  Y8, Y8
 	VSUBPS     64(DI), Y8, Y8
-	VMOVUPS    96(SI), Y5
+	VMOVUPS    96(BX), Y5
 	VPSRLW     $0x04, Y5, Y5
 	VPAND      Y5, Y0, Y5
 	VPSHUFB    Y5, Y1, Y5
@@ -1384,10 +1384,10 @@ columns5:
 	VMOVUPS    Y8, 1856(R9)
 	VMOVUPS    Y9, 1888(R9)
 	ADDQ       $0x00000800, R9
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000100, SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
 	SUBQ       $0x08, R11
 	JG         columns5
 	ADDQ       $0x20, R10
@@ -1434,21 +1434,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R11, R11
 
 strip5:
-	LEAQ         (CX)(R11*4), SI
+	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y8
 	VCVTDQ2PS    Y8, Y8
@@ -1463,22 +1463,22 @@ strip5:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns6:
-	VMOVUPS      (SI), Y0
+	VMOVUPS      (BX), Y0
 	VPSHUFB      constant2<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
 	VSUBPS       (DI), Y9, Y9
-	VMOVUPS      32(SI), Y1
+	VMOVUPS      32(BX), Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       32(DI), Y10, Y10
 	VBROADCASTSS (R9), Y8
 	VFMADD231PS  Y8, Y9, Y4
 	VFMADD231PS  Y8, Y10, Y5
-	VMOVUPS      64(SI), Y2
+	VMOVUPS      64(BX), Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y9
 	VCVTDQ2PS    Y9, Y9
 	VSUBPS       64(DI), Y9, Y9
-	VMOVUPS      96(SI), Y3
+	VMOVUPS      96(BX), Y3
 	VPSHUFB      constant2<>+0(SB), Y3, Y10
 	VCVTDQ2PS    Y10, Y10
 	VSUBPS       96(DI), Y10, Y10
@@ -1535,10 +1535,10 @@ columns6:
 	VSUBPS       96(DI), Y10, Y10
 	VFMADD231PS  Y8, Y9, Y6
 	VFMADD231PS  Y8, Y10, Y7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R12
 	JG           columns6
@@ -1625,21 +1625,21 @@ TEXT ·decodeInt8ToF32AVX2(SB), $200-8
 	MOVQ BX, 192(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip2:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R10, R10
 
 strip3:
-	LEAQ         (CX)(R10*4), SI
+	LEAQ         (CX)(R10*4), BX
 	VPBROADCASTD Format_Offset+0(AX), Y4
 	VCVTDQ2PS    Y4, Y4
 	VMOVUPS      Y4, (DI)
@@ -1650,19 +1650,19 @@ strip3:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns4:
-	VMOVUPS    (SI), Y0
+	VMOVUPS    (BX), Y0
 	VPSHUFB    constant2<>+0(SB), Y0, Y4
 	VCVTDQ2PS  Y4, Y4
 	VSUBPS     (DI), Y4, Y4
-	VMOVUPS    32(SI), Y1
+	VMOVUPS    32(BX), Y1
 	VPSHUFB    constant2<>+0(SB), Y1, Y5
 	VCVTDQ2PS  Y5, Y5
 	VSUBPS     32(DI), Y5, Y5
-	VMOVUPS    64(SI), Y2
+	VMOVUPS    64(BX), Y2
 	VPSHUFB    constant2<>+0(SB), Y2, Y6
 	VCVTDQ2PS  Y6, Y6
 	VSUBPS     64(DI), Y6, Y6
-	VMOVUPS    96(SI), Y3
+	VMOVUPS    96(BX), Y3
 	VPSHUFB    constant2<>+0(SB), Y3, Y7
 	VCVTDQ2PS  Y7, Y7
 	VSUBPS     96(DI), Y7, Y7
@@ -1719,10 +1719,10 @@ columns4:
 	VMOVUPS    Y6, 832(R9)
 	VMOVUPS    Y7, 864(R9)
 	ADDQ       $0x00000400, R9
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000100, SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
 	SUBQ       $0x04, R11
 	JG         columns4
 	ADDQ       $0x20, R10
@@ -1738,23 +1738,37 @@ columns4:
 
 // func floatE4M3AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE4M3AVX2x1(SB), $592-8
+TEXT ·floatE4M3AVX2x1(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Y0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -1767,21 +1781,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -1794,56 +1808,56 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Y9
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 128(DI)
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 32(DI)
 	VMOVUPS      Y11, 160(DI)
-	VMOVUPS      64(SI), Y11
+	VMOVUPS      64(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 64(DI)
 	VMOVUPS      Y11, 192(DI)
-	VMOVUPS      96(SI), Y11
+	VMOVUPS      96(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 96(DI)
 	VMOVUPS      Y11, 224(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 256(DI)
 	VMOVUPS      Y11, 384(DI)
-	VMOVUPS      160(SI), Y11
+	VMOVUPS      160(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 288(DI)
 	VMOVUPS      Y11, 416(DI)
-	VMOVUPS      192(SI), Y11
+	VMOVUPS      192(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 320(DI)
 	VMOVUPS      Y11, 448(DI)
-	VMOVUPS      224(SI), Y11
+	VMOVUPS      224(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
@@ -1918,30 +1932,36 @@ columns5:
 	VCVTPH2PS    496(DI), Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R10
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Y10
-	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R10
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Y10
+	VMOVUPS constant6<>+0(SB), Y11
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -1950,26 +1970,26 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join6:
+join7:
 	VFMADD213PS (R8), Y10, Y1
 	VMOVUPS     Y1, (R8)
 	VFMADD213PS 32(R8), Y11, Y2
 	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip11
-	JA          skip13
+	JE          skip12
+	JA          skip14
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join12
+	JMP         join13
 
-skip13:
+skip14:
 	VMOVUPS 64(DX), Y10
 	VMOVUPS 96(DX), Y11
 
-join12:
-	JMP join10
+join13:
+	JMP join11
 
-skip11:
+skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -1978,26 +1998,26 @@ skip11:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join10:
+join11:
 	VFMADD213PS 64(R8), Y10, Y3
 	VMOVUPS     Y3, 64(R8)
 	VFMADD213PS 96(R8), Y11, Y4
 	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip15
-	JA          skip17
+	JE          skip16
+	JA          skip18
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join16
+	JMP         join17
 
-skip17:
+skip18:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 
-join16:
-	JMP join14
+join17:
+	JMP join15
 
-skip15:
+skip16:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2006,26 +2026,26 @@ skip15:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join14:
+join15:
 	VFMADD213PS 128(R8), Y10, Y5
 	VMOVUPS     Y5, 128(R8)
 	VFMADD213PS 160(R8), Y11, Y6
 	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip19
-	JA          skip21
+	JE          skip20
+	JA          skip22
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join20
+	JMP         join21
 
-skip21:
+skip22:
 	VMOVUPS 192(DX), Y10
 	VMOVUPS 224(DX), Y11
 
-join20:
-	JMP join18
+join21:
+	JMP join19
 
-skip19:
+skip20:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    48(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2034,17 +2054,17 @@ skip19:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join18:
+join19:
 	VFMADD213PS 192(R8), Y10, Y7
 	VMOVUPS     Y7, 192(R8)
 	VFMADD213PS 224(R8), Y11, Y8
 	VMOVUPS     Y8, 224(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -2105,21 +2125,21 @@ skip2:
 	MOVQ BX, 328(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -2133,28 +2153,28 @@ strip5:
 
 columns6:
 	VMOVUPS      constant9<>+0(SB), Y9
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 64(DI)
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 32(DI)
 	VMOVUPS      Y11, 96(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 128(DI)
 	VMOVUPS      Y11, 192(DI)
-	VMOVUPS      160(SI), Y11
+	VMOVUPS      160(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
@@ -2225,10 +2245,10 @@ columns6:
 	VBROADCASTSS 12(R9)(R10*1), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
 	JG           columns6
@@ -2260,12 +2280,12 @@ join7:
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), BX
+	LEAQ        (R8)(BX*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -2294,12 +2314,12 @@ join11:
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y11, Y4
 	VMOVUPS     Y4, 96(R8)(R12*4)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y10, Y7
-	VMOVUPS     Y7, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y11, Y8
-	VMOVUPS     Y8, 96(SI)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), BX
+	LEAQ        (R8)(BX*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y10, Y7
+	VMOVUPS     Y7, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -2367,21 +2387,21 @@ skip2:
 	MOVQ BX, 328(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -2399,28 +2419,28 @@ strip5:
 
 columns6:
 	VMOVUPS      constant9<>+0(SB), Y13
-	VMOVUPS      (SI), Y15
+	VMOVUPS      (BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, (DI)
 	VMOVUPS      Y15, 64(DI)
-	VMOVUPS      32(SI), Y15
+	VMOVUPS      32(BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 32(DI)
 	VMOVUPS      Y15, 96(DI)
-	VMOVUPS      128(SI), Y15
+	VMOVUPS      128(BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 128(DI)
 	VMOVUPS      Y15, 192(DI)
-	VMOVUPS      160(SI), Y15
+	VMOVUPS      160(BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
@@ -2515,10 +2535,10 @@ columns6:
 	VBROADCASTSS 12(R9)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
 	JG           columns6
@@ -2551,16 +2571,16 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -2590,16 +2610,16 @@ join11:
 	VFMADD213PS 96(R8)(R12*4), Y15, Y4
 	VMOVUPS     Y4, 96(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y14, Y7
-	VMOVUPS     Y7, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y15, Y8
-	VMOVUPS     Y8, 96(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y14, Y11
-	VMOVUPS     Y11, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y15, Y12
-	VMOVUPS     Y12, 96(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y14, Y7
+	VMOVUPS     Y7, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 96(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y14, Y11
+	VMOVUPS     Y11, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -2676,21 +2696,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -2706,14 +2726,14 @@ strip5:
 
 columns6:
 	VMOVUPS      constant9<>+0(SB), Y9
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 32(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
 	VPSRAW       $0x01, Y11, Y11
 	VPAND        Y0, Y10, Y10
@@ -2776,9 +2796,9 @@ columns6:
 	VBROADCASTSS 12(R13), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -2812,21 +2832,21 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -2912,21 +2932,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -2944,14 +2964,14 @@ strip5:
 
 columns6:
 	VMOVUPS      constant9<>+0(SB), Y11
-	VMOVUPS      (SI), Y13
+	VMOVUPS      (BX), Y13
 	VPMADDUBSW   Y13, Y11, Y12
 	VPSRAW       $0x01, Y13, Y13
 	VPAND        Y0, Y12, Y12
 	VPAND        Y0, Y13, Y13
 	VMOVUPS      Y12, (DI)
 	VMOVUPS      Y13, 32(DI)
-	VMOVUPS      128(SI), Y13
+	VMOVUPS      128(BX), Y13
 	VPMADDUBSW   Y13, Y11, Y12
 	VPSRAW       $0x01, Y13, Y13
 	VPAND        Y0, Y12, Y12
@@ -3026,9 +3046,9 @@ columns6:
 	VBROADCASTSS 12(R13)(R10*1), Y11
 	VFMADD231PS  Y11, Y12, Y9
 	VFMADD231PS  Y11, Y13, Y10
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -3062,26 +3082,26 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y13, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -3176,21 +3196,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -3210,14 +3230,14 @@ strip5:
 
 columns6:
 	VMOVUPS      constant9<>+0(SB), Y13
-	VMOVUPS      (SI), Y15
+	VMOVUPS      (BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, (DI)
 	VMOVUPS      Y15, 32(DI)
-	VMOVUPS      128(SI), Y15
+	VMOVUPS      128(BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
 	VPSRAW       $0x01, Y15, Y15
 	VPAND        Y0, Y14, Y14
@@ -3304,9 +3324,9 @@ columns6:
 	VBROADCASTSS 12(R13)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -3340,31 +3360,31 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y11
-	VMOVUPS     Y11, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y12
-	VMOVUPS     Y12, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y11
+	VMOVUPS     Y11, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -3393,48 +3413,48 @@ TEXT ·decodeE4M3ToF32AVX2(SB), $328-8
 	MOVQ    BX, 320(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip2:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R10, R10
 
 strip3:
-	LEAQ (CX)(R10*2), SI
+	LEAQ (CX)(R10*2), BX
 	LEAQ (R8)(R10*4), R9
 	MOVQ Tile_Cols+0(AX), R11
 
 columns4:
 	VMOVUPS    constant9<>+0(SB), Y3
-	VMOVUPS    (SI), Y2
+	VMOVUPS    (BX), Y2
 	VPMADDUBSW Y2, Y3, Y1
 	VPSRAW     $0x01, Y2, Y2
 	VPAND      Y0, Y1, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, (DI)
 	VMOVUPS    Y2, 64(DI)
-	VMOVUPS    32(SI), Y2
+	VMOVUPS    32(BX), Y2
 	VPMADDUBSW Y2, Y3, Y1
 	VPSRAW     $0x01, Y2, Y2
 	VPAND      Y0, Y1, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, 32(DI)
 	VMOVUPS    Y2, 96(DI)
-	VMOVUPS    128(SI), Y2
+	VMOVUPS    128(BX), Y2
 	VPMADDUBSW Y2, Y3, Y1
 	VPSRAW     $0x01, Y2, Y2
 	VPAND      Y0, Y1, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, 128(DI)
 	VMOVUPS    Y2, 192(DI)
-	VMOVUPS    160(SI), Y2
+	VMOVUPS    160(BX), Y2
 	VPMADDUBSW Y2, Y3, Y1
 	VPSRAW     $0x01, Y2, Y2
 	VPAND      Y0, Y1, Y1
@@ -3474,10 +3494,10 @@ columns4:
 	VMOVUPS    Y3, 832(R9)
 	VMOVUPS    Y4, 864(R9)
 	ADDQ       $0x00000400, R9
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000100, SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
 	SUBQ       $0x04, R11
 	JG         columns4
 	ADDQ       $0x20, R10
@@ -3493,23 +3513,37 @@ columns4:
 
 // func floatE5M2AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·floatE5M2AVX2x1(SB), $592-8
+TEXT ·floatE5M2AVX2x1(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Y0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -3522,21 +3556,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3548,42 +3582,42 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 128(DI)
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 32(DI)
 	VMOVUPS      Y11, 160(DI)
-	VMOVUPS      64(SI), Y11
+	VMOVUPS      64(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 64(DI)
 	VMOVUPS      Y11, 192(DI)
-	VMOVUPS      96(SI), Y11
+	VMOVUPS      96(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 96(DI)
 	VMOVUPS      Y11, 224(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 256(DI)
 	VMOVUPS      Y11, 384(DI)
-	VMOVUPS      160(SI), Y11
+	VMOVUPS      160(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 288(DI)
 	VMOVUPS      Y11, 416(DI)
-	VMOVUPS      192(SI), Y11
+	VMOVUPS      192(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 320(DI)
 	VMOVUPS      Y11, 448(DI)
-	VMOVUPS      224(SI), Y11
+	VMOVUPS      224(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 352(DI)
@@ -3656,30 +3690,36 @@ columns5:
 	VCVTPH2PS    496(DI), Y11
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R10
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Y10
-	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R10
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Y10
+	VMOVUPS constant6<>+0(SB), Y11
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3688,26 +3728,26 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join6:
+join7:
 	VFMADD213PS (R8), Y10, Y1
 	VMOVUPS     Y1, (R8)
 	VFMADD213PS 32(R8), Y11, Y2
 	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip11
-	JA          skip13
+	JE          skip12
+	JA          skip14
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join12
+	JMP         join13
 
-skip13:
+skip14:
 	VMOVUPS 64(DX), Y10
 	VMOVUPS 96(DX), Y11
 
-join12:
-	JMP join10
+join13:
+	JMP join11
 
-skip11:
+skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3716,26 +3756,26 @@ skip11:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join10:
+join11:
 	VFMADD213PS 64(R8), Y10, Y3
 	VMOVUPS     Y3, 64(R8)
 	VFMADD213PS 96(R8), Y11, Y4
 	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip15
-	JA          skip17
+	JE          skip16
+	JA          skip18
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join16
+	JMP         join17
 
-skip17:
+skip18:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 
-join16:
-	JMP join14
+join17:
+	JMP join15
 
-skip15:
+skip16:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3744,26 +3784,26 @@ skip15:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join14:
+join15:
 	VFMADD213PS 128(R8), Y10, Y5
 	VMOVUPS     Y5, 128(R8)
 	VFMADD213PS 160(R8), Y11, Y6
 	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip19
-	JA          skip21
+	JE          skip20
+	JA          skip22
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join20
+	JMP         join21
 
-skip21:
+skip22:
 	VMOVUPS 192(DX), Y10
 	VMOVUPS 224(DX), Y11
 
-join20:
-	JMP join18
+join21:
+	JMP join19
 
-skip19:
+skip20:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    48(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3772,17 +3812,17 @@ skip19:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join18:
+join19:
 	VFMADD213PS 192(R8), Y10, Y7
 	VMOVUPS     Y7, 192(R8)
 	VFMADD213PS 224(R8), Y11, Y8
 	VMOVUPS     Y8, 224(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -3837,21 +3877,21 @@ skip2:
 	MOVQ BX, 328(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -3864,22 +3904,22 @@ strip5:
 	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 64(DI)
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 32(DI)
 	VMOVUPS      Y11, 96(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 128(DI)
 	VMOVUPS      Y11, 192(DI)
-	VMOVUPS      160(SI), Y11
+	VMOVUPS      160(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 160(DI)
@@ -3948,10 +3988,10 @@ columns6:
 	VBROADCASTSS 12(R9)(R10*1), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
 	JG           columns6
@@ -3983,12 +4023,12 @@ join7:
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), BX
+	LEAQ        (R8)(BX*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -4017,12 +4057,12 @@ join11:
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y11, Y4
 	VMOVUPS     Y4, 96(R8)(R12*4)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y10, Y7
-	VMOVUPS     Y7, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y11, Y8
-	VMOVUPS     Y8, 96(SI)(R12*4)
+	MOVQ        Tile_OutStride+0(AX), BX
+	LEAQ        (R8)(BX*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y10, Y7
+	VMOVUPS     Y7, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -4090,21 +4130,21 @@ skip2:
 	MOVQ BX, 328(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -4121,22 +4161,22 @@ strip5:
 	MOVQ   Tile_Cols+0(AX), R13
 
 columns6:
-	VMOVUPS      (SI), Y15
+	VMOVUPS      (BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, (DI)
 	VMOVUPS      Y15, 64(DI)
-	VMOVUPS      32(SI), Y15
+	VMOVUPS      32(BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 32(DI)
 	VMOVUPS      Y15, 96(DI)
-	VMOVUPS      128(SI), Y15
+	VMOVUPS      128(BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 128(DI)
 	VMOVUPS      Y15, 192(DI)
-	VMOVUPS      160(SI), Y15
+	VMOVUPS      160(BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 160(DI)
@@ -4229,10 +4269,10 @@ columns6:
 	VBROADCASTSS 12(R9)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
 	JG           columns6
@@ -4265,16 +4305,16 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
 	JE          skip12
 	JA          skip14
@@ -4304,16 +4344,16 @@ join11:
 	VFMADD213PS 96(R8)(R12*4), Y15, Y4
 	VMOVUPS     Y4, 96(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y14, Y7
-	VMOVUPS     Y7, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y15, Y8
-	VMOVUPS     Y8, 96(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS 64(SI)(R12*4), Y14, Y11
-	VMOVUPS     Y11, 64(SI)(R12*4)
-	VFMADD213PS 96(SI)(R12*4), Y15, Y12
-	VMOVUPS     Y12, 96(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y14, Y7
+	VMOVUPS     Y7, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 96(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS 64(BX)(R12*4), Y14, Y11
+	VMOVUPS     Y11, 64(BX)(R12*4)
+	VFMADD213PS 96(BX)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -4390,21 +4430,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -4419,12 +4459,12 @@ strip5:
 	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, (DI)
 	VMOVUPS      Y11, 32(DI)
-	VMOVUPS      128(SI), Y11
+	VMOVUPS      128(BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
 	VMOVUPS      Y10, 64(DI)
@@ -4485,9 +4525,9 @@ columns6:
 	VBROADCASTSS 12(R13), Y9
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -4521,21 +4561,21 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y10, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y11, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y10, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y11, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -4621,21 +4661,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -4652,12 +4692,12 @@ strip5:
 	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y13
+	VMOVUPS      (BX), Y13
 	VPSLLW       $0x08, Y13, Y12
 	VPAND        Y0, Y13, Y13
 	VMOVUPS      Y12, (DI)
 	VMOVUPS      Y13, 32(DI)
-	VMOVUPS      128(SI), Y13
+	VMOVUPS      128(BX), Y13
 	VPSLLW       $0x08, Y13, Y12
 	VPAND        Y0, Y13, Y13
 	VMOVUPS      Y12, 64(DI)
@@ -4730,9 +4770,9 @@ columns6:
 	VBROADCASTSS 12(R13)(R10*1), Y11
 	VFMADD231PS  Y11, Y12, Y9
 	VFMADD231PS  Y11, Y13, Y10
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -4766,26 +4806,26 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y13, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y12, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y13, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y12, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y13, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -4880,21 +4920,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ   (CX)(R12*2), SI
+	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
 	ADDQ   R10, R13
@@ -4913,12 +4953,12 @@ strip5:
 	MOVQ   Tile_Cols+0(AX), R14
 
 columns6:
-	VMOVUPS      (SI), Y15
+	VMOVUPS      (BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, (DI)
 	VMOVUPS      Y15, 32(DI)
-	VMOVUPS      128(SI), Y15
+	VMOVUPS      128(BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
 	VMOVUPS      Y14, 64(DI)
@@ -5003,9 +5043,9 @@ columns6:
 	VBROADCASTSS 12(R13)(R10*2), Y13
 	VFMADD231PS  Y13, Y14, Y11
 	VFMADD231PS  Y13, Y15, Y12
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
@@ -5039,31 +5079,31 @@ join7:
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
 	VMOVUPS     Y2, 32(R8)(R12*4)
 	MOVQ        Tile_OutStride+0(AX), R13
-	LEAQ        (R8)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y3
-	VMOVUPS     Y3, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y4
-	VMOVUPS     Y4, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y5
-	VMOVUPS     Y5, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y6
-	VMOVUPS     Y6, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y7
-	VMOVUPS     Y7, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y8
-	VMOVUPS     Y8, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y9
-	VMOVUPS     Y9, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y10
-	VMOVUPS     Y10, 32(SI)(R12*4)
-	LEAQ        (SI)(R13*4), SI
-	VFMADD213PS (SI)(R12*4), Y14, Y11
-	VMOVUPS     Y11, (SI)(R12*4)
-	VFMADD213PS 32(SI)(R12*4), Y15, Y12
-	VMOVUPS     Y12, 32(SI)(R12*4)
+	LEAQ        (R8)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y3
+	VMOVUPS     Y3, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y4
+	VMOVUPS     Y4, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y5
+	VMOVUPS     Y5, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y6
+	VMOVUPS     Y6, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y7
+	VMOVUPS     Y7, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y8
+	VMOVUPS     Y8, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y9
+	VMOVUPS     Y9, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y10
+	VMOVUPS     Y10, 32(BX)(R12*4)
+	LEAQ        (BX)(R13*4), BX
+	VFMADD213PS (BX)(R12*4), Y14, Y11
+	VMOVUPS     Y11, (BX)(R12*4)
+	VFMADD213PS 32(BX)(R12*4), Y15, Y12
+	VMOVUPS     Y12, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
 	JB          strip5
@@ -5092,41 +5132,41 @@ TEXT ·decodeE5M2ToF32AVX2(SB), $328-8
 	MOVQ    BX, 320(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip2:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R10, R10
 
 strip3:
-	LEAQ (CX)(R10*2), SI
+	LEAQ (CX)(R10*2), BX
 	LEAQ (R8)(R10*4), R9
 	MOVQ Tile_Cols+0(AX), R11
 
 columns4:
-	VMOVUPS    (SI), Y2
+	VMOVUPS    (BX), Y2
 	VPSLLW     $0x08, Y2, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, (DI)
 	VMOVUPS    Y2, 64(DI)
-	VMOVUPS    32(SI), Y2
+	VMOVUPS    32(BX), Y2
 	VPSLLW     $0x08, Y2, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, 32(DI)
 	VMOVUPS    Y2, 96(DI)
-	VMOVUPS    128(SI), Y2
+	VMOVUPS    128(BX), Y2
 	VPSLLW     $0x08, Y2, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, 128(DI)
 	VMOVUPS    Y2, 192(DI)
-	VMOVUPS    160(SI), Y2
+	VMOVUPS    160(BX), Y2
 	VPSLLW     $0x08, Y2, Y1
 	VPAND      Y0, Y2, Y2
 	VMOVUPS    Y1, 160(DI)
@@ -5164,10 +5204,10 @@ columns4:
 	VMOVUPS    Y3, 832(R9)
 	VMOVUPS    Y4, 864(R9)
 	ADDQ       $0x00000400, R9
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	ADDQ       $0x00000080, BX
-	ADDQ       $0x00000100, SI
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
 	SUBQ       $0x04, R11
 	JG         columns4
 	ADDQ       $0x20, R10
@@ -6983,66 +7023,88 @@ GLOBL constant20<>(SB), RODATA|NOPTR, $32
 // func readAVX2(data []byte)
 // Requires: AVX
 TEXT ·readAVX2(SB), $0-24
-	MOVQ data_base+0(FP), AX
-	MOVQ data_len+8(FP), CX
+	MOVQ data_len+8(FP), AX
+	MOVQ data_base+0(FP), CX
 
 block1:
-	VMOVUPS (AX), Y0
-	VMOVUPS 32(AX), Y0
-	VMOVUPS 64(AX), Y0
-	VMOVUPS 96(AX), Y0
-	VMOVUPS 128(AX), Y0
-	VMOVUPS 160(AX), Y0
-	VMOVUPS 192(AX), Y0
-	VMOVUPS 224(AX), Y0
-	ADDQ    $0x00000100, AX
-	SUBQ    $0x00000100, CX
+	VMOVUPS (CX), Y0
+	VMOVUPS 32(CX), Y0
+	VMOVUPS 64(CX), Y0
+	VMOVUPS 96(CX), Y0
+	VMOVUPS 128(CX), Y0
+	VMOVUPS 160(CX), Y0
+	VMOVUPS 192(CX), Y0
+	VMOVUPS 224(CX), Y0
+	ADDQ    $0x00000100, CX
+	SUBQ    $0x00000100, AX
 	JG      block1
 	VZEROUPPER
 	RET
 
 // func readAheadAVX2(data []byte)
-// Requires: AVX, MMX+
+// Requires: AVX
 TEXT ·readAheadAVX2(SB), $0-24
-	MOVQ data_base+0(FP), AX
-	MOVQ data_len+8(FP), CX
+	MOVQ data_len+8(FP), AX
+	MOVQ data_base+0(FP), CX
+	MOVQ AX, DX
+	SHRQ $0x02, DX
+	ADDQ CX, DX
+	MOVQ AX, BX
+	SHRQ $0x02, BX
+	ADDQ DX, BX
+	MOVQ AX, SI
+	SHRQ $0x02, SI
+	ADDQ BX, SI
 
 block1:
-	PREFETCHT0 3072(AX)
-	VMOVUPS    (AX), Y0
-	VMOVUPS    32(AX), Y0
-	PREFETCHT0 3136(AX)
-	VMOVUPS    64(AX), Y0
-	VMOVUPS    96(AX), Y0
-	PREFETCHT0 3200(AX)
-	VMOVUPS    128(AX), Y0
-	VMOVUPS    160(AX), Y0
-	PREFETCHT0 3264(AX)
-	VMOVUPS    192(AX), Y0
-	VMOVUPS    224(AX), Y0
-	ADDQ       $0x00000100, AX
-	SUBQ       $0x00000100, CX
-	JG         block1
+	VMOVUPS (CX), Y0
+	VMOVUPS 32(CX), Y0
+	ADDQ    $0x40, CX
+	VMOVUPS (DX), Y0
+	VMOVUPS 32(DX), Y0
+	ADDQ    $0x40, DX
+	VMOVUPS (BX), Y0
+	VMOVUPS 32(BX), Y0
+	ADDQ    $0x40, BX
+	VMOVUPS (SI), Y0
+	VMOVUPS 32(SI), Y0
+	ADDQ    $0x40, SI
+	SUBQ    $0x00000100, AX
+	JG      block1
 	VZEROUPPER
 	RET
 
 // func dotTernaryAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotTernaryAVX2x1(SB), $280-8
+TEXT ·dotTernaryAVX2x1(SB), $296-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Y0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 256(SP)
+	MOVQ    BX, 272(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -7056,21 +7118,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 264(SP)
+	MOVQ BX, 280(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Y1
 	VPBROADCASTD 4(R9), Y2
 	VPBROADCASTD 4(R9), Y3
@@ -7080,17 +7142,17 @@ skip4:
 	VPBROADCASTD 4(R9), Y7
 	VPBROADCASTD 4(R9), Y8
 	MOVQ         Tile_Cols+0(AX), R10
-	MOVQ         R10, 272(SP)
+	MOVQ         R10, 288(SP)
 
 run5:
-	VMOVUPS Y1, (SP)
-	VMOVUPS Y2, 32(SP)
-	VMOVUPS Y3, 64(SP)
-	VMOVUPS Y4, 96(SP)
-	VMOVUPS Y5, 128(SP)
-	VMOVUPS Y6, 160(SP)
-	VMOVUPS Y7, 192(SP)
-	VMOVUPS Y8, 224(SP)
+	VMOVUPS Y1, 16(SP)
+	VMOVUPS Y2, 48(SP)
+	VMOVUPS Y3, 80(SP)
+	VMOVUPS Y4, 112(SP)
+	VMOVUPS Y5, 144(SP)
+	VMOVUPS Y6, 176(SP)
+	VMOVUPS Y7, 208(SP)
+	VMOVUPS Y8, 240(SP)
 	VXORPS  X1, X1, X1
 	VXORPS  X2, X2, X2
 	VXORPS  X3, X3, X3
@@ -7099,7 +7161,7 @@ run5:
 	VXORPS  X6, X6, X6
 	VXORPS  X7, X7, X7
 	VXORPS  X8, X8, X8
-	MOVQ    272(SP), R10
+	MOVQ    288(SP), R10
 	CMPQ    R10, $0x000000a0
 	JLE     skip6
 	MOVQ    $0x000000a0, R10
@@ -7110,7 +7172,7 @@ columns7:
 	VPBROADCASTD 4(R8), Y10
 	VPBROADCASTD 8(R8), Y11
 	VPBROADCASTD 12(R8), Y12
-	VMOVUPS      (SI), Y13
+	VMOVUPS      (BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7125,7 +7187,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y1, Y1
-	VMOVUPS      32(SI), Y13
+	VMOVUPS      32(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7140,7 +7202,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y2, Y2
-	VMOVUPS      64(SI), Y13
+	VMOVUPS      64(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7155,7 +7217,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y3, Y3
-	VMOVUPS      96(SI), Y13
+	VMOVUPS      96(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7170,7 +7232,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y4, Y4
-	VMOVUPS      128(SI), Y13
+	VMOVUPS      128(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7185,7 +7247,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y5, Y5
-	VMOVUPS      160(SI), Y13
+	VMOVUPS      160(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7200,7 +7262,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y6, Y6
-	VMOVUPS      192(SI), Y13
+	VMOVUPS      192(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7215,7 +7277,7 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y7, Y7
-	VMOVUPS      224(SI), Y13
+	VMOVUPS      224(BX), Y13
 	VPAND        Y0, Y13, Y15
 	VPMADDUBSW   Y9, Y15, Y15
 	VPAND        constant21<>+0(SB), Y13, Y14
@@ -7230,52 +7292,58 @@ columns7:
 	VPADDW       Y13, Y14, Y14
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y8, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns7
-	VPMADDWD     constant16<>+0(SB), Y1, Y1
-	VPADDD       (SP), Y1, Y1
-	VPMADDWD     constant16<>+0(SB), Y2, Y2
-	VPADDD       32(SP), Y2, Y2
-	VPMADDWD     constant16<>+0(SB), Y3, Y3
-	VPADDD       64(SP), Y3, Y3
-	VPMADDWD     constant16<>+0(SB), Y4, Y4
-	VPADDD       96(SP), Y4, Y4
-	VPMADDWD     constant16<>+0(SB), Y5, Y5
-	VPADDD       128(SP), Y5, Y5
-	VPMADDWD     constant16<>+0(SB), Y6, Y6
-	VPADDD       160(SP), Y6, Y6
-	VPMADDWD     constant16<>+0(SB), Y7, Y7
-	VPADDD       192(SP), Y7, Y7
-	VPMADDWD     constant16<>+0(SB), Y8, Y8
-	VPADDD       224(SP), Y8, Y8
-	SUBQ         $0x000000a0, 272(SP)
-	JG           run5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip9
-	JA           skip11
-	VMOVUPS      constant6<>+0(SB), Y10
-	VMOVUPS      constant6<>+0(SB), Y11
-	VMOVUPS      constant6<>+0(SB), Y12
-	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join10
+	CMPQ         SI, (SP)
+	JAE          skip8
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip11:
+skip8:
+	ORQ      $0x00003000, SI
+	ADDQ     $0x40, SI
+	ANDQ     $-12289, SI
+	ADDQ     $0x00000100, BX
+	ADDQ     $0x10, R8
+	SUBQ     $0x10, R10
+	JG       columns7
+	VPMADDWD constant16<>+0(SB), Y1, Y1
+	VPADDD   16(SP), Y1, Y1
+	VPMADDWD constant16<>+0(SB), Y2, Y2
+	VPADDD   48(SP), Y2, Y2
+	VPMADDWD constant16<>+0(SB), Y3, Y3
+	VPADDD   80(SP), Y3, Y3
+	VPMADDWD constant16<>+0(SB), Y4, Y4
+	VPADDD   112(SP), Y4, Y4
+	VPMADDWD constant16<>+0(SB), Y5, Y5
+	VPADDD   144(SP), Y5, Y5
+	VPMADDWD constant16<>+0(SB), Y6, Y6
+	VPADDD   176(SP), Y6, Y6
+	VPMADDWD constant16<>+0(SB), Y7, Y7
+	VPADDD   208(SP), Y7, Y7
+	VPMADDWD constant16<>+0(SB), Y8, Y8
+	VPADDD   240(SP), Y8, Y8
+	SUBQ     $0x000000a0, 288(SP)
+	JG       run5
+	CMPB     Format_Header+0(AX), $0x01
+	JE       skip10
+	JA       skip12
+	VMOVUPS  constant6<>+0(SB), Y10
+	VMOVUPS  constant6<>+0(SB), Y11
+	VMOVUPS  constant6<>+0(SB), Y12
+	VMOVUPS  constant6<>+0(SB), Y13
+	JMP      join11
+
+skip12:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 	VMOVUPS 64(DX), Y12
 	VMOVUPS 96(DX), Y13
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -7290,7 +7358,7 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join8:
+join9:
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       Y10, Y1, Y1
 	VCVTDQ2PS    Y2, Y2
@@ -7309,24 +7377,24 @@ join8:
 	VFMADD213PS  96(DI), Y9, Y4
 	VMOVUPS      Y4, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip13
-	JA           skip15
+	JE           skip14
+	JA           skip16
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join14
+	JMP          join15
 
-skip15:
+skip16:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 	VMOVUPS 192(DX), Y12
 	VMOVUPS 224(DX), Y13
 
-join14:
-	JMP join12
+join15:
+	JMP join13
 
-skip13:
+skip14:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -7341,7 +7409,7 @@ skip13:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join12:
+join13:
 	VCVTDQ2PS    Y5, Y5
 	VMULPS       Y10, Y5, Y5
 	VCVTDQ2PS    Y6, Y6
@@ -7362,10 +7430,10 @@ join12:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 264(SP)
+	SUBQ         $0x01, 280(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, 256(SP)
+	SUBQ         $0x01, 272(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
@@ -7419,21 +7487,21 @@ skip2:
 	MOVQ BX, 264(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y1
 	VPBROADCASTD 4(R11), Y2
@@ -7472,10 +7540,10 @@ run6:
 
 skip7:
 columns8:
-	VPAND        (SI), Y0, Y11
-	VPAND        32(SI), Y0, Y12
-	VPAND        64(SI), Y0, Y13
-	VPAND        96(SI), Y0, Y14
+	VPAND        (BX), Y0, Y11
+	VPAND        32(BX), Y0, Y12
+	VPAND        64(BX), Y0, Y13
+	VPAND        96(BX), Y0, Y14
 	VPBROADCASTD (R8), Y9
 	VPMADDUBSW   Y9, Y11, Y10
 	VPADDW       Y10, Y1, Y1
@@ -7494,16 +7562,16 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y14, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x02, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x02, Y12, Y12
 	VPAND        Y12, Y0, Y12
-	VMOVUPS      64(SI), Y13
+	VMOVUPS      64(BX), Y13
 	VPSRLW       $0x02, Y13, Y13
 	VPAND        Y13, Y0, Y13
-	VMOVUPS      96(SI), Y14
+	VMOVUPS      96(BX), Y14
 	VPSRLW       $0x02, Y14, Y14
 	VPAND        Y14, Y0, Y14
 	VPBROADCASTD 4(R8), Y9
@@ -7524,16 +7592,16 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y14, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x04, Y12, Y12
 	VPAND        Y12, Y0, Y12
-	VMOVUPS      64(SI), Y13
+	VMOVUPS      64(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
-	VMOVUPS      96(SI), Y14
+	VMOVUPS      96(BX), Y14
 	VPSRLW       $0x04, Y14, Y14
 	VPAND        Y14, Y0, Y14
 	VPBROADCASTD 8(R8), Y9
@@ -7554,16 +7622,16 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y14, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x06, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x06, Y12, Y12
 	VPAND        Y12, Y0, Y12
-	VMOVUPS      64(SI), Y13
+	VMOVUPS      64(BX), Y13
 	VPSRLW       $0x06, Y13, Y13
 	VPAND        Y13, Y0, Y13
-	VMOVUPS      96(SI), Y14
+	VMOVUPS      96(BX), Y14
 	VPSRLW       $0x06, Y14, Y14
 	VPAND        Y14, Y0, Y14
 	VPBROADCASTD 12(R8), Y9
@@ -7584,10 +7652,10 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y14, Y10
 	VPADDW       Y10, Y8, Y8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns8
@@ -7668,19 +7736,19 @@ join9:
 	VMOVUPS      Y3, 64(DI)(R12*4)
 	VFMADD213PS  96(DI)(R12*4), Y9, Y4
 	VMOVUPS      Y4, 96(DI)(R12*4)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), SI
+	MOVQ         Tile_OutStride+0(AX), BX
+	LEAQ         (DI)(BX*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y9
-	VFMADD213PS  (SI)(R12*4), Y9, Y5
-	VMOVUPS      Y5, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y9, Y6
-	VMOVUPS      Y6, 32(SI)(R12*4)
-	VFMADD213PS  64(SI)(R12*4), Y9, Y7
-	VMOVUPS      Y7, 64(SI)(R12*4)
-	VFMADD213PS  96(SI)(R12*4), Y9, Y8
-	VMOVUPS      Y8, 96(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y9, Y5
+	VMOVUPS      Y5, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y9, Y6
+	VMOVUPS      Y6, 32(BX)(R12*4)
+	VFMADD213PS  64(BX)(R12*4), Y9, Y7
+	VMOVUPS      Y7, 64(BX)(R12*4)
+	VFMADD213PS  96(BX)(R12*4), Y9, Y8
+	VMOVUPS      Y8, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -7748,21 +7816,21 @@ skip2:
 	MOVQ BX, 200(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y1
 	VPBROADCASTD 4(R11), Y2
@@ -7796,8 +7864,8 @@ run6:
 
 skip7:
 columns8:
-	VPAND        (SI), Y0, Y9
-	VPAND        32(SI), Y0, Y10
+	VPAND        (BX), Y0, Y9
+	VPAND        32(BX), Y0, Y10
 	VPBROADCASTD (R8), Y7
 	VPMADDUBSW   Y7, Y9, Y8
 	VPADDW       Y8, Y1, Y1
@@ -7813,10 +7881,10 @@ columns8:
 	VPADDW       Y8, Y5, Y5
 	VPMADDUBSW   Y7, Y10, Y8
 	VPADDW       Y8, Y6, Y6
-	VMOVUPS      (SI), Y9
+	VMOVUPS      (BX), Y9
 	VPSRLW       $0x02, Y9, Y9
 	VPAND        Y9, Y0, Y9
-	VMOVUPS      32(SI), Y10
+	VMOVUPS      32(BX), Y10
 	VPSRLW       $0x02, Y10, Y10
 	VPAND        Y10, Y0, Y10
 	VPBROADCASTD 4(R8), Y7
@@ -7834,10 +7902,10 @@ columns8:
 	VPADDW       Y8, Y5, Y5
 	VPMADDUBSW   Y7, Y10, Y8
 	VPADDW       Y8, Y6, Y6
-	VMOVUPS      (SI), Y9
+	VMOVUPS      (BX), Y9
 	VPSRLW       $0x04, Y9, Y9
 	VPAND        Y9, Y0, Y9
-	VMOVUPS      32(SI), Y10
+	VMOVUPS      32(BX), Y10
 	VPSRLW       $0x04, Y10, Y10
 	VPAND        Y10, Y0, Y10
 	VPBROADCASTD 8(R8), Y7
@@ -7855,10 +7923,10 @@ columns8:
 	VPADDW       Y8, Y5, Y5
 	VPMADDUBSW   Y7, Y10, Y8
 	VPADDW       Y8, Y6, Y6
-	VMOVUPS      (SI), Y9
+	VMOVUPS      (BX), Y9
 	VPSRLW       $0x06, Y9, Y9
 	VPAND        Y9, Y0, Y9
-	VMOVUPS      32(SI), Y10
+	VMOVUPS      32(BX), Y10
 	VPSRLW       $0x06, Y10, Y10
 	VPAND        Y10, Y0, Y10
 	VPBROADCASTD 12(R8), Y7
@@ -7876,9 +7944,9 @@ columns8:
 	VPADDW       Y8, Y5, Y5
 	VPMADDUBSW   Y7, Y10, Y8
 	VPADDW       Y8, Y6, Y6
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns8
@@ -7938,22 +8006,22 @@ join9:
 	VFMADD213PS  32(DI)(R12*4), Y7, Y2
 	VMOVUPS      Y2, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
-	LEAQ         (DI)(R13*4), SI
+	LEAQ         (DI)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y7
-	VFMADD213PS  (SI)(R12*4), Y7, Y3
-	VMOVUPS      Y3, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y7, Y4
-	VMOVUPS      Y4, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y7, Y3
+	VMOVUPS      Y3, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y7, Y4
+	VMOVUPS      Y4, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R14)(R13*8), R13
 	VBROADCASTSS (R13), Y7
-	VFMADD213PS  (SI)(R12*4), Y7, Y5
-	VMOVUPS      Y5, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y7, Y6
-	VMOVUPS      Y6, 32(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y7, Y5
+	VMOVUPS      Y5, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y7, Y6
+	VMOVUPS      Y6, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -8030,21 +8098,21 @@ skip2:
 	MOVQ BX, 264(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	LEAQ         (R8)(R9*2), R13
 	ADDQ         R9, R13
@@ -8087,8 +8155,8 @@ run6:
 
 skip7:
 columns8:
-	VPAND        (SI), Y0, Y11
-	VPAND        32(SI), Y0, Y12
+	VPAND        (BX), Y0, Y11
+	VPAND        32(BX), Y0, Y12
 	VPBROADCASTD (R8), Y9
 	VPMADDUBSW   Y9, Y11, Y10
 	VPADDW       Y10, Y1, Y1
@@ -8109,10 +8177,10 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y12, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x02, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x02, Y12, Y12
 	VPAND        Y12, Y0, Y12
 	VPBROADCASTD 4(R8), Y9
@@ -8135,10 +8203,10 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y12, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x04, Y12, Y12
 	VPAND        Y12, Y0, Y12
 	VPBROADCASTD 8(R8), Y9
@@ -8161,10 +8229,10 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y12, Y10
 	VPADDW       Y10, Y8, Y8
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x06, Y11, Y11
 	VPAND        Y11, Y0, Y11
-	VMOVUPS      32(SI), Y12
+	VMOVUPS      32(BX), Y12
 	VPSRLW       $0x06, Y12, Y12
 	VPAND        Y12, Y0, Y12
 	VPBROADCASTD 12(R8), Y9
@@ -8187,9 +8255,9 @@ columns8:
 	VPADDW       Y10, Y7, Y7
 	VPMADDUBSW   Y9, Y12, Y10
 	VPADDW       Y10, Y8, Y8
-	PREFETCHT0   (BX)
-	ADDQ         $0x40, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	ADDQ         $0x40, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R8
 	ADDQ         $0x10, R13
 	SUBQ         $0x10, R14
@@ -8258,30 +8326,30 @@ join9:
 	VFMADD213PS  32(DI)(R12*4), Y9, Y2
 	VMOVUPS      Y2, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
-	LEAQ         (DI)(R13*4), SI
+	LEAQ         (DI)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y9
-	VFMADD213PS  (SI)(R12*4), Y9, Y3
-	VMOVUPS      Y3, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y9, Y4
-	VMOVUPS      Y4, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y9, Y3
+	VMOVUPS      Y3, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y9, Y4
+	VMOVUPS      Y4, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R15
 	LEAQ         (R14)(R15*8), R15
 	VBROADCASTSS (R15), Y9
-	VFMADD213PS  (SI)(R12*4), Y9, Y5
-	VMOVUPS      Y5, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y9, Y6
-	VMOVUPS      Y6, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y9, Y5
+	VMOVUPS      Y5, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y9, Y6
+	VMOVUPS      Y6, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R15)(R13*8), R13
 	VBROADCASTSS (R13), Y9
-	VFMADD213PS  (SI)(R12*4), Y9, Y7
-	VMOVUPS      Y7, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y9, Y8
-	VMOVUPS      Y8, 32(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y9, Y7
+	VMOVUPS      Y7, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y9, Y8
+	VMOVUPS      Y8, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -8299,22 +8367,36 @@ join9:
 
 // func dotNibbleAVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotNibbleAVX2x1(SB), $16-8
+TEXT ·dotNibbleAVX2x1(SB), $32-8
 	MOVQ           t+0(FP), AX
 	MOVQ           Tile_Codes+0(AX), CX
 	MOVQ           Tile_Headers+0(AX), DX
+	MOVQ           Tile_Codes+8(AX), BX
+	LEAQ           -12288(CX)(BX*1), BX
+	MOVQ           BX, (SP)
+	MOVQ           CX, BX
+	SUBQ           DX, BX
+	SHRQ           $0x02, BX
+	ANDQ           $0x7f, BX
+	MOVQ           BX, 8(SP)
+	LEAQ           16384(CX), SI
+	MOVQ           SI, BX
+	ANDQ           $-16384, SI
+	SHRQ           $0x02, BX
+	ANDQ           $0x00000fff, BX
+	ADDQ           BX, SI
 	VMOVUPS        constant7<>+0(SB), Y0
 	VBROADCASTI128 Format_Table+0(AX), Y1
 	MOVQ           Tile_Out+0(AX), DI
 	MOVQ           Tile_Panels+0(AX), BX
-	MOVQ           BX, (SP)
+	MOVQ           BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y10, 32(BX)
 	VMOVUPS Y10, 64(BX)
@@ -8328,21 +8410,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Y2
 	VPBROADCASTD 4(R9), Y3
 	VPBROADCASTD 4(R9), Y4
@@ -8378,20 +8460,20 @@ columns6:
 	VPBROADCASTD 4(R8), Y11
 	VPBROADCASTD 8(R8), Y12
 	VPBROADCASTD 12(R8), Y13
-	VPAND        (SI), Y0, Y14
+	VPAND        (BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      (SI), Y15
+	VMOVUPS      (BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        256(SI), Y0, Y15
+	VPAND        256(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      256(SI), Y15
+	VMOVUPS      256(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8399,20 +8481,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y2, Y2
-	VPAND        32(SI), Y0, Y14
+	VPAND        32(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      32(SI), Y15
+	VMOVUPS      32(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        288(SI), Y0, Y15
+	VPAND        288(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      288(SI), Y15
+	VMOVUPS      288(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8420,20 +8502,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y3, Y3
-	VPAND        64(SI), Y0, Y14
+	VPAND        64(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      64(SI), Y15
+	VMOVUPS      64(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        320(SI), Y0, Y15
+	VPAND        320(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      320(SI), Y15
+	VMOVUPS      320(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8441,20 +8523,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y4, Y4
-	VPAND        96(SI), Y0, Y14
+	VPAND        96(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      96(SI), Y15
+	VMOVUPS      96(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        352(SI), Y0, Y15
+	VPAND        352(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      352(SI), Y15
+	VMOVUPS      352(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8462,20 +8544,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y5, Y5
-	VPAND        128(SI), Y0, Y14
+	VPAND        128(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      128(SI), Y15
+	VMOVUPS      128(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        384(SI), Y0, Y15
+	VPAND        384(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      384(SI), Y15
+	VMOVUPS      384(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8483,20 +8565,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y6, Y6
-	VPAND        160(SI), Y0, Y14
+	VPAND        160(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      160(SI), Y15
+	VMOVUPS      160(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        416(SI), Y0, Y15
+	VPAND        416(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      416(SI), Y15
+	VMOVUPS      416(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8504,20 +8586,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y7, Y7
-	VPAND        192(SI), Y0, Y14
+	VPAND        192(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      192(SI), Y15
+	VMOVUPS      192(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        448(SI), Y0, Y15
+	VPAND        448(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      448(SI), Y15
+	VMOVUPS      448(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8525,20 +8607,20 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
-	VPAND        224(SI), Y0, Y14
+	VPAND        224(BX), Y0, Y14
 	VPSHUFB      Y14, Y1, Y14
 	VPMADDUBSW   Y10, Y14, Y14
-	VMOVUPS      224(SI), Y15
+	VMOVUPS      224(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y11, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VPAND        480(SI), Y0, Y15
+	VPAND        480(BX), Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
 	VPMADDUBSW   Y12, Y15, Y15
 	VPADDW       Y15, Y14, Y14
-	VMOVUPS      480(SI), Y15
+	VMOVUPS      480(BX), Y15
 	VPSRLW       $0x04, Y15, Y15
 	VPAND        Y15, Y0, Y15
 	VPSHUFB      Y15, Y1, Y15
@@ -8546,38 +8628,44 @@ columns6:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Y11
-	VMOVUPS      constant6<>+0(SB), Y12
-	VMOVUPS      constant6<>+0(SB), Y13
-	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R10
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Y11
+	VMOVUPS constant6<>+0(SB), Y12
+	VMOVUPS constant6<>+0(SB), Y13
+	VMOVUPS constant6<>+0(SB), Y14
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Y11
 	VMOVUPS 32(DX), Y12
 	VMOVUPS 64(DX), Y13
 	VMOVUPS 96(DX), Y14
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -8592,7 +8680,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y10, Y14, Y14
 
-join7:
+join8:
 	VCVTDQ2PS    Y2, Y2
 	VMULPS       Y11, Y2, Y2
 	VCVTDQ2PS    Y3, Y3
@@ -8611,24 +8699,24 @@ join7:
 	VFMADD213PS  96(DI), Y10, Y5
 	VMOVUPS      Y5, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip12
-	JA           skip14
+	JE           skip13
+	JA           skip15
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join13
+	JMP          join14
 
-skip14:
+skip15:
 	VMOVUPS 128(DX), Y11
 	VMOVUPS 160(DX), Y12
 	VMOVUPS 192(DX), Y13
 	VMOVUPS 224(DX), Y14
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    32(DX), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -8643,7 +8731,7 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y10, Y14, Y14
 
-join11:
+join12:
 	VCVTDQ2PS    Y6, Y6
 	VMULPS       Y11, Y6, Y6
 	VCVTDQ2PS    Y7, Y7
@@ -8664,10 +8752,10 @@ join11:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
@@ -8716,21 +8804,21 @@ skip2:
 	MOVQ BX, 8(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y2
 	VPBROADCASTD 4(R11), Y3
@@ -8761,15 +8849,15 @@ skip6:
 	MOVQ Tile_Cols+0(AX), R13
 
 columns7:
-	VPAND        (SI), Y0, Y10
+	VPAND        (BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        256(SI), Y0, Y12
+	VPAND        256(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      256(SI), Y13
+	VMOVUPS      256(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -8799,15 +8887,15 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y6, Y6
-	VPAND        32(SI), Y0, Y10
+	VPAND        32(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        288(SI), Y0, Y12
+	VPAND        288(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      288(SI), Y13
+	VMOVUPS      288(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -8837,15 +8925,15 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y7, Y7
-	VPAND        64(SI), Y0, Y10
+	VPAND        64(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      64(SI), Y11
+	VMOVUPS      64(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        320(SI), Y0, Y12
+	VPAND        320(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      320(SI), Y13
+	VMOVUPS      320(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -8875,15 +8963,15 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
-	VPAND        96(SI), Y0, Y10
+	VPAND        96(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      96(SI), Y11
+	VMOVUPS      96(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        352(SI), Y0, Y12
+	VPAND        352(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      352(SI), Y13
+	VMOVUPS      352(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -8913,12 +9001,12 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000200, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	PREFETCHT0   128(SI)
+	PREFETCHT0   192(SI)
+	ADDQ         $0x00000100, SI
+	ADDQ         $0x00000200, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns7
@@ -8981,19 +9069,19 @@ join8:
 	VMOVUPS      Y4, 64(DI)(R12*4)
 	VFMADD213PS  96(DI)(R12*4), Y10, Y5
 	VMOVUPS      Y5, 96(DI)(R12*4)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), SI
+	MOVQ         Tile_OutStride+0(AX), BX
+	LEAQ         (DI)(BX*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y10
-	VFMADD213PS  (SI)(R12*4), Y10, Y6
-	VMOVUPS      Y6, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y10, Y7
-	VMOVUPS      Y7, 32(SI)(R12*4)
-	VFMADD213PS  64(SI)(R12*4), Y10, Y8
-	VMOVUPS      Y8, 64(SI)(R12*4)
-	VFMADD213PS  96(SI)(R12*4), Y10, Y9
-	VMOVUPS      Y9, 96(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y10, Y6
+	VMOVUPS      Y6, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y10, Y7
+	VMOVUPS      Y7, 32(BX)(R12*4)
+	VFMADD213PS  64(BX)(R12*4), Y10, Y8
+	VMOVUPS      Y8, 64(BX)(R12*4)
+	VFMADD213PS  96(BX)(R12*4), Y10, Y9
+	VMOVUPS      Y9, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -9062,21 +9150,21 @@ skip2:
 	MOVQ BX, 8(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y2
 	VPBROADCASTD 4(R11), Y3
@@ -9102,15 +9190,15 @@ skip6:
 	MOVQ Tile_Cols+0(AX), R13
 
 columns7:
-	VPAND        (SI), Y0, Y8
+	VPAND        (BX), Y0, Y8
 	VPSHUFB      Y8, Y1, Y8
-	VMOVUPS      (SI), Y9
+	VMOVUPS      (BX), Y9
 	VPSRLW       $0x04, Y9, Y9
 	VPAND        Y9, Y0, Y9
 	VPSHUFB      Y9, Y1, Y9
-	VPAND        256(SI), Y0, Y10
+	VPAND        256(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      256(SI), Y11
+	VMOVUPS      256(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
@@ -9153,15 +9241,15 @@ columns7:
 	VPADDW       Y13, Y12, Y12
 	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y6, Y6
-	VPAND        32(SI), Y0, Y8
+	VPAND        32(BX), Y0, Y8
 	VPSHUFB      Y8, Y1, Y8
-	VMOVUPS      32(SI), Y9
+	VMOVUPS      32(BX), Y9
 	VPSRLW       $0x04, Y9, Y9
 	VPAND        Y9, Y0, Y9
 	VPSHUFB      Y9, Y1, Y9
-	VPAND        288(SI), Y0, Y10
+	VPAND        288(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      288(SI), Y11
+	VMOVUPS      288(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
@@ -9204,10 +9292,10 @@ columns7:
 	VPADDW       Y13, Y12, Y12
 	VPMADDWD     constant16<>+0(SB), Y12, Y12
 	VPADDD       Y12, Y7, Y7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000200, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000200, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
 	JG           columns7
@@ -9253,22 +9341,22 @@ join8:
 	VFMADD213PS  32(DI)(R12*4), Y8, Y3
 	VMOVUPS      Y3, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
-	LEAQ         (DI)(R13*4), SI
+	LEAQ         (DI)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y8
-	VFMADD213PS  (SI)(R12*4), Y8, Y4
-	VMOVUPS      Y4, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y8, Y5
-	VMOVUPS      Y5, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y8, Y4
+	VMOVUPS      Y4, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y8, Y5
+	VMOVUPS      Y5, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R14)(R13*8), R13
 	VBROADCASTSS (R13), Y8
-	VFMADD213PS  (SI)(R12*4), Y8, Y6
-	VMOVUPS      Y6, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y8, Y7
-	VMOVUPS      Y7, 32(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y8, Y6
+	VMOVUPS      Y6, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y8, Y7
+	VMOVUPS      Y7, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -9346,21 +9434,21 @@ skip2:
 	MOVQ BX, 8(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	LEAQ         (R8)(R9*2), R13
 	ADDQ         R9, R13
@@ -9393,15 +9481,15 @@ skip6:
 	MOVQ Tile_Cols+0(AX), R14
 
 columns7:
-	VPAND        (SI), Y0, Y10
+	VPAND        (BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      (SI), Y11
+	VMOVUPS      (BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        256(SI), Y0, Y12
+	VPAND        256(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      256(SI), Y13
+	VMOVUPS      256(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -9457,15 +9545,15 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y8, Y8
-	VPAND        32(SI), Y0, Y10
+	VPAND        32(BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
-	VMOVUPS      32(SI), Y11
+	VMOVUPS      32(BX), Y11
 	VPSRLW       $0x04, Y11, Y11
 	VPAND        Y11, Y0, Y11
 	VPSHUFB      Y11, Y1, Y11
-	VPAND        288(SI), Y0, Y12
+	VPAND        288(BX), Y0, Y12
 	VPSHUFB      Y12, Y1, Y12
-	VMOVUPS      288(SI), Y13
+	VMOVUPS      288(BX), Y13
 	VPSRLW       $0x04, Y13, Y13
 	VPAND        Y13, Y0, Y13
 	VPSHUFB      Y13, Y1, Y13
@@ -9521,10 +9609,10 @@ columns7:
 	VPADDW       Y15, Y14, Y14
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000200, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000200, BX
 	ADDQ         $0x10, R8
 	ADDQ         $0x10, R13
 	SUBQ         $0x10, R14
@@ -9575,30 +9663,30 @@ join8:
 	VFMADD213PS  32(DI)(R12*4), Y10, Y3
 	VMOVUPS      Y3, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
-	LEAQ         (DI)(R13*4), SI
+	LEAQ         (DI)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y10
-	VFMADD213PS  (SI)(R12*4), Y10, Y4
-	VMOVUPS      Y4, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y10, Y5
-	VMOVUPS      Y5, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y10, Y4
+	VMOVUPS      Y4, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y10, Y5
+	VMOVUPS      Y5, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R15
 	LEAQ         (R14)(R15*8), R15
 	VBROADCASTSS (R15), Y10
-	VFMADD213PS  (SI)(R12*4), Y10, Y6
-	VMOVUPS      Y6, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y10, Y7
-	VMOVUPS      Y7, 32(SI)(R12*4)
-	LEAQ         (SI)(R13*4), SI
+	VFMADD213PS  (BX)(R12*4), Y10, Y6
+	VMOVUPS      Y6, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y10, Y7
+	VMOVUPS      Y7, 32(BX)(R12*4)
+	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R15)(R13*8), R13
 	VBROADCASTSS (R13), Y10
-	VFMADD213PS  (SI)(R12*4), Y10, Y8
-	VMOVUPS      Y8, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y10, Y9
-	VMOVUPS      Y9, 32(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y10, Y8
+	VMOVUPS      Y8, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y10, Y9
+	VMOVUPS      Y9, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
 	JB           strip5
@@ -9616,21 +9704,35 @@ join8:
 
 // func dotInt8AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·dotInt8AVX2x1(SB), $16-8
+TEXT ·dotInt8AVX2x1(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant22<>+0(SB), Y8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -9644,21 +9746,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Y0
 	VPBROADCASTD 4(R9), Y1
 	VPBROADCASTD 4(R9), Y2
@@ -9674,90 +9776,96 @@ columns5:
 	VPSLLW       $0x08, Y13, Y12
 	VPSRAW       $0x08, Y12, Y12
 	VPSRAW       $0x08, Y13, Y13
-	VMOVUPS      (SI), Y10
+	VMOVUPS      (BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y0, Y0
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y0, Y0
-	VMOVUPS      32(SI), Y10
+	VMOVUPS      32(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y1, Y1
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y1, Y1
-	VMOVUPS      64(SI), Y10
+	VMOVUPS      64(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y2, Y2
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y2, Y2
-	VMOVUPS      96(SI), Y10
+	VMOVUPS      96(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y3, Y3
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y3, Y3
-	VMOVUPS      128(SI), Y10
+	VMOVUPS      128(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y4, Y4
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y4, Y4
-	VMOVUPS      160(SI), Y10
+	VMOVUPS      160(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y5, Y5
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y5, Y5
-	VMOVUPS      192(SI), Y10
+	VMOVUPS      192(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y6, Y6
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y6, Y6
-	VMOVUPS      224(SI), Y10
+	VMOVUPS      224(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
 	VPADDD       Y11, Y7, Y7
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y7, Y7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x04, R8
-	SUBQ         $0x04, R10
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Y10
-	VMOVUPS      constant6<>+0(SB), Y11
-	VMOVUPS      constant6<>+0(SB), Y12
-	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x04, R8
+	SUBQ    $0x04, R10
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Y10
+	VMOVUPS constant6<>+0(SB), Y11
+	VMOVUPS constant6<>+0(SB), Y12
+	VMOVUPS constant6<>+0(SB), Y13
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 	VMOVUPS 64(DX), Y12
 	VMOVUPS 96(DX), Y13
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -9772,7 +9880,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join6:
+join7:
 	VCVTDQ2PS    Y0, Y0
 	VMULPS       Y10, Y0, Y0
 	VCVTDQ2PS    Y1, Y1
@@ -9791,24 +9899,24 @@ join6:
 	VFMADD213PS  96(DI), Y9, Y3
 	VMOVUPS      Y3, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip11
-	JA           skip13
+	JE           skip12
+	JA           skip14
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join12
+	JMP          join13
 
-skip13:
+skip14:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 	VMOVUPS 192(DX), Y12
 	VMOVUPS 224(DX), Y13
 
-join12:
-	JMP join10
+join13:
+	JMP join11
 
-skip11:
+skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -9823,7 +9931,7 @@ skip11:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join10:
+join11:
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       Y10, Y4, Y4
 	VCVTDQ2PS    Y5, Y5
@@ -9844,10 +9952,10 @@ join10:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
@@ -9901,21 +10009,21 @@ skip2:
 	MOVQ BX, 8(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
 	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
 
 skip4:
-	ADDQ CX, BX
+	ADDQ CX, SI
 	XORL R12, R12
 
 strip5:
-	LEAQ         (CX)(R12*4), SI
+	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y0
 	VPBROADCASTD 4(R11), Y1
@@ -9938,7 +10046,7 @@ columns6:
 	VPSLLW       $0x08, Y15, Y14
 	VPSRAW       $0x08, Y14, Y14
 	VPSRAW       $0x08, Y15, Y15
-	VMOVUPS      (SI), Y10
+	VMOVUPS      (BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
@@ -9949,7 +10057,7 @@ columns6:
 	VPADDD       Y11, Y4, Y4
 	VPMADDWD     Y15, Y10, Y11
 	VPADDD       Y11, Y4, Y4
-	VMOVUPS      32(SI), Y10
+	VMOVUPS      32(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
@@ -9960,7 +10068,7 @@ columns6:
 	VPADDD       Y11, Y5, Y5
 	VPMADDWD     Y15, Y10, Y11
 	VPADDD       Y11, Y5, Y5
-	VMOVUPS      64(SI), Y10
+	VMOVUPS      64(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
@@ -9971,7 +10079,7 @@ columns6:
 	VPADDD       Y11, Y6, Y6
 	VPMADDWD     Y15, Y10, Y11
 	VPADDD       Y11, Y6, Y6
-	VMOVUPS      96(SI), Y10
+	VMOVUPS      96(BX), Y10
 	VPAND        Y8, Y10, Y9
 	VPSRLW       $0x08, Y10, Y10
 	VPMADDWD     Y12, Y9, Y11
@@ -9982,10 +10090,10 @@ columns6:
 	VPADDD       Y11, Y7, Y7
 	VPMADDWD     Y15, Y10, Y11
 	VPADDD       Y11, Y7, Y7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	ADDQ         $0x00000080, BX
-	ADDQ         $0x00000100, SI
+	PREFETCHT0   (SI)
+	PREFETCHT0   64(SI)
+	ADDQ         $0x00000080, SI
+	ADDQ         $0x00000100, BX
 	ADDQ         $0x04, R8
 	SUBQ         $0x04, R13
 	JG           columns6
@@ -10048,19 +10156,19 @@ join7:
 	VMOVUPS      Y2, 64(DI)(R12*4)
 	VFMADD213PS  96(DI)(R12*4), Y9, Y3
 	VMOVUPS      Y3, 96(DI)(R12*4)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), SI
+	MOVQ         Tile_OutStride+0(AX), BX
+	LEAQ         (DI)(BX*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y9
-	VFMADD213PS  (SI)(R12*4), Y9, Y4
-	VMOVUPS      Y4, (SI)(R12*4)
-	VFMADD213PS  32(SI)(R12*4), Y9, Y5
-	VMOVUPS      Y5, 32(SI)(R12*4)
-	VFMADD213PS  64(SI)(R12*4), Y9, Y6
-	VMOVUPS      Y6, 64(SI)(R12*4)
-	VFMADD213PS  96(SI)(R12*4), Y9, Y7
-	VMOVUPS      Y7, 96(SI)(R12*4)
+	VFMADD213PS  (BX)(R12*4), Y9, Y4
+	VMOVUPS      Y4, (BX)(R12*4)
+	VFMADD213PS  32(BX)(R12*4), Y9, Y5
+	VMOVUPS      Y5, 32(BX)(R12*4)
+	VFMADD213PS  64(BX)(R12*4), Y9, Y6
+	VMOVUPS      Y6, 64(BX)(R12*4)
+	VFMADD213PS  96(BX)(R12*4), Y9, Y7
+	VMOVUPS      Y7, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
 	JB           strip5

@@ -7,23 +7,37 @@
 
 // func floatTernaryAVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatTernaryAVX512x1(SB), $336-8
+TEXT ·floatTernaryAVX512x1(SB), $352-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 320(SP)
+	MOVQ    BX, 336(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -32,21 +46,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 328(SP)
+	MOVQ BX, 344(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z9
 	VCVTDQ2PS    Z9, Z9
 	VMOVUPS      Z9, (DI)
@@ -64,19 +78,19 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R10
 
 columns5:
-	VPANDD       (SI), Z0, Z1
+	VPANDD       (BX), Z0, Z1
 	VPSHUFB      constant2<>+0(SB), Z1, Z10
 	VCVTDQ2PS    Z10, Z10
 	VSUBPS       (DI), Z10, Z10
-	VPANDD       64(SI), Z0, Z2
+	VPANDD       64(BX), Z0, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       64(DI), Z11, Z11
-	VPANDD       128(SI), Z0, Z3
+	VPANDD       128(BX), Z0, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       128(DI), Z12, Z12
-	VPANDD       192(SI), Z0, Z4
+	VPANDD       192(BX), Z0, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
 	VSUBPS       192(DI), Z13, Z13
@@ -136,22 +150,22 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z15
 	VFMADD231PS  Z9, Z12, Z16
 	VFMADD231PS  Z9, Z13, Z17
-	VPSRLW       $0x02, (SI), Z1
+	VPSRLW       $0x02, (BX), Z1
 	VPANDD       Z1, Z0, Z1
 	VPSHUFB      constant2<>+0(SB), Z1, Z10
 	VCVTDQ2PS    Z10, Z10
 	VSUBPS       (DI), Z10, Z10
-	VPSRLW       $0x02, 64(SI), Z2
+	VPSRLW       $0x02, 64(BX), Z2
 	VPANDD       Z2, Z0, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       64(DI), Z11, Z11
-	VPSRLW       $0x02, 128(SI), Z3
+	VPSRLW       $0x02, 128(BX), Z3
 	VPANDD       Z3, Z0, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       128(DI), Z12, Z12
-	VPSRLW       $0x02, 192(SI), Z4
+	VPSRLW       $0x02, 192(BX), Z4
 	VPANDD       Z4, Z0, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
@@ -212,22 +226,22 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z15
 	VFMADD231PS  Z9, Z12, Z16
 	VFMADD231PS  Z9, Z13, Z17
-	VPSRLW       $0x04, (SI), Z1
+	VPSRLW       $0x04, (BX), Z1
 	VPANDD       Z1, Z0, Z1
 	VPSHUFB      constant2<>+0(SB), Z1, Z10
 	VCVTDQ2PS    Z10, Z10
 	VSUBPS       (DI), Z10, Z10
-	VPSRLW       $0x04, 64(SI), Z2
+	VPSRLW       $0x04, 64(BX), Z2
 	VPANDD       Z2, Z0, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       64(DI), Z11, Z11
-	VPSRLW       $0x04, 128(SI), Z3
+	VPSRLW       $0x04, 128(BX), Z3
 	VPANDD       Z3, Z0, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       128(DI), Z12, Z12
-	VPSRLW       $0x04, 192(SI), Z4
+	VPSRLW       $0x04, 192(BX), Z4
 	VPANDD       Z4, Z0, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
@@ -288,22 +302,22 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z15
 	VFMADD231PS  Z9, Z12, Z16
 	VFMADD231PS  Z9, Z13, Z17
-	VPSRLW       $0x06, (SI), Z1
+	VPSRLW       $0x06, (BX), Z1
 	VPANDD       Z1, Z0, Z1
 	VPSHUFB      constant2<>+0(SB), Z1, Z10
 	VCVTDQ2PS    Z10, Z10
 	VSUBPS       (DI), Z10, Z10
-	VPSRLW       $0x06, 64(SI), Z2
+	VPSRLW       $0x06, 64(BX), Z2
 	VPANDD       Z2, Z0, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       64(DI), Z11, Z11
-	VPSRLW       $0x06, 128(SI), Z3
+	VPSRLW       $0x06, 128(BX), Z3
 	VPANDD       Z3, Z0, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       128(DI), Z12, Z12
-	VPSRLW       $0x06, 192(SI), Z4
+	VPSRLW       $0x06, 192(BX), Z4
 	VPANDD       Z4, Z0, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
@@ -364,38 +378,44 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z15
 	VFMADD231PS  Z9, Z12, Z16
 	VFMADD231PS  Z9, Z13, Z17
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x40, R9
-	SUBQ         $0x10, R10
-	JG           columns5
-	VADDPS       Z14, Z5, Z5
-	VADDPS       Z15, Z6, Z6
-	VADDPS       Z16, Z7, Z7
-	VADDPS       Z17, Z8, Z8
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x40, R9
+	SUBQ    $0x10, R10
+	JG      columns5
+	VADDPS  Z14, Z5, Z5
+	VADDPS  Z15, Z6, Z6
+	VADDPS  Z16, Z7, Z7
+	VADDPS  Z17, Z8, Z8
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -410,7 +430,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join6:
+join7:
 	VFMADD213PS (R8), Z10, Z5
 	VMOVUPS     Z5, (R8)
 	VFMADD213PS 64(R8), Z11, Z6
@@ -421,10 +441,10 @@ join6:
 	VMOVUPS     Z8, 192(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 328(SP)
+	SUBQ        $0x01, 344(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 320(SP)
+	SUBQ        $0x01, 336(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -501,30 +521,44 @@ GLOBL constant6<>(SB), RODATA|NOPTR, $64
 
 // func decodeTernaryToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeTernaryToF32AVX512(SB), $328-8
+TEXT ·decodeTernaryToF32AVX512(SB), $344-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 320(SP)
+	MOVQ    BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z5
 	VCVTDQ2PS    Z5, Z5
 	VMOVUPS      Z5, (DI)
@@ -535,19 +569,19 @@ skip2:
 	MOVQ         Tile_Cols+0(AX), R9
 
 columns3:
-	VPANDD     (SI), Z0, Z1
+	VPANDD     (BX), Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPANDD     64(SI), Z0, Z2
+	VPANDD     64(BX), Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPANDD     128(SI), Z0, Z3
+	VPANDD     128(BX), Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPANDD     192(SI), Z0, Z4
+	VPANDD     192(BX), Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     192(DI), Z8, Z8
@@ -603,22 +637,22 @@ columns3:
 	VMOVUPS    Z6, 832(R8)
 	VMOVUPS    Z7, 896(R8)
 	VMOVUPS    Z8, 960(R8)
-	VPSRLW     $0x02, (SI), Z1
+	VPSRLW     $0x02, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x02, 64(SI), Z2
+	VPSRLW     $0x02, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x02, 128(SI), Z3
+	VPSRLW     $0x02, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x02, 192(SI), Z4
+	VPSRLW     $0x02, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -675,22 +709,22 @@ columns3:
 	VMOVUPS    Z6, 1856(R8)
 	VMOVUPS    Z7, 1920(R8)
 	VMOVUPS    Z8, 1984(R8)
-	VPSRLW     $0x04, (SI), Z1
+	VPSRLW     $0x04, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x04, 64(SI), Z2
+	VPSRLW     $0x04, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x04, 128(SI), Z3
+	VPSRLW     $0x04, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x04, 192(SI), Z4
+	VPSRLW     $0x04, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -747,22 +781,22 @@ columns3:
 	VMOVUPS    Z6, 2880(R8)
 	VMOVUPS    Z7, 2944(R8)
 	VMOVUPS    Z8, 3008(R8)
-	VPSRLW     $0x06, (SI), Z1
+	VPSRLW     $0x06, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x06, 64(SI), Z2
+	VPSRLW     $0x06, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x06, 128(SI), Z3
+	VPSRLW     $0x06, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x06, 192(SI), Z4
+	VPSRLW     $0x06, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -820,42 +854,62 @@ columns3:
 	VMOVUPS    Z7, 3968(R8)
 	VMOVUPS    Z8, 4032(R8)
 	ADDQ       $0x00001000, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x10, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x10, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func floatNibbleAVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatNibbleAVX512x1(SB), $336-8
+TEXT ·floatNibbleAVX512x1(SB), $352-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
-	LEAQ            64(SP), DI
+	LEAQ            80(SP), DI
 	ANDQ            $-64, DI
 	MOVQ            Tile_Out+0(AX), R8
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, 320(SP)
+	MOVQ            BX, 336(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z10
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z10, (BX)
 	VMOVUPS Z10, 64(BX)
 	VMOVUPS Z10, 128(BX)
@@ -864,21 +918,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 328(SP)
+	MOVQ BX, 344(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z10
 	VCVTDQ2PS    Z10, Z10
 	VMOVUPS      Z10, (DI)
@@ -912,22 +966,22 @@ skip5:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns6:
-	VPANDD       (SI), Z0, Z2
+	VPANDD       (BX), Z0, Z2
 	VPSHUFB      Z2, Z1, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       (DI), Z11, Z11
-	VPANDD       64(SI), Z0, Z3
+	VPANDD       64(BX), Z0, Z3
 	VPSHUFB      Z3, Z1, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       64(DI), Z12, Z12
-	VPANDD       128(SI), Z0, Z4
+	VPANDD       128(BX), Z0, Z4
 	VPSHUFB      Z4, Z1, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
 	VSUBPS       128(DI), Z13, Z13
-	VPANDD       192(SI), Z0, Z5
+	VPANDD       192(BX), Z0, Z5
 	VPSHUFB      Z5, Z1, Z5
 	VPSHUFB      constant2<>+0(SB), Z5, Z14
 	VCVTDQ2PS    Z14, Z14
@@ -988,25 +1042,25 @@ columns6:
 	VFMADD231PS  Z10, Z12, Z16
 	VFMADD231PS  Z10, Z13, Z17
 	VFMADD231PS  Z10, Z14, Z18
-	VPSRLW       $0x04, (SI), Z2
+	VPSRLW       $0x04, (BX), Z2
 	VPANDD       Z2, Z0, Z2
 	VPSHUFB      Z2, Z1, Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       (DI), Z11, Z11
-	VPSRLW       $0x04, 64(SI), Z3
+	VPSRLW       $0x04, 64(BX), Z3
 	VPANDD       Z3, Z0, Z3
 	VPSHUFB      Z3, Z1, Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       64(DI), Z12, Z12
-	VPSRLW       $0x04, 128(SI), Z4
+	VPSRLW       $0x04, 128(BX), Z4
 	VPANDD       Z4, Z0, Z4
 	VPSHUFB      Z4, Z1, Z4
 	VPSHUFB      constant2<>+0(SB), Z4, Z13
 	VCVTDQ2PS    Z13, Z13
 	VSUBPS       128(DI), Z13, Z13
-	VPSRLW       $0x04, 192(SI), Z5
+	VPSRLW       $0x04, 192(BX), Z5
 	VPANDD       Z5, Z0, Z5
 	VPSHUFB      Z5, Z1, Z5
 	VPSHUFB      constant2<>+0(SB), Z5, Z14
@@ -1068,38 +1122,44 @@ columns6:
 	VFMADD231PS  Z10, Z12, Z16
 	VFMADD231PS  Z10, Z13, Z17
 	VFMADD231PS  Z10, Z14, Z18
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x20, R9
-	SUBQ         $0x08, R10
-	JG           columns6
-	VADDPS       Z15, Z6, Z6
-	VADDPS       Z16, Z7, Z7
-	VADDPS       Z17, Z8, Z8
-	VADDPS       Z18, Z9, Z9
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	VMOVUPS      constant6<>+0(SB), Z14
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x20, R9
+	SUBQ    $0x08, R10
+	JG      columns6
+	VADDPS  Z15, Z6, Z6
+	VADDPS  Z16, Z7, Z7
+	VADDPS  Z17, Z8, Z8
+	VADDPS  Z18, Z9, Z9
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	VMOVUPS constant6<>+0(SB), Z14
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z11
 	VMOVUPS 64(DX), Z12
 	VMOVUPS 128(DX), Z13
 	VMOVUPS 192(DX), Z14
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z10
 	VPMOVZXBD    (DX), Z11
 	VPSLLD       Format_ScaleShift+0(AX), Z11, Z11
@@ -1114,7 +1174,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
 	VPADDD       Z10, Z14, Z14
 
-join7:
+join8:
 	VFMADD213PS (R8), Z11, Z6
 	VMOVUPS     Z6, (R8)
 	VFMADD213PS 64(R8), Z12, Z7
@@ -1125,10 +1185,10 @@ join7:
 	VMOVUPS     Z9, 192(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 328(SP)
+	SUBQ        $0x01, 344(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 320(SP)
+	SUBQ        $0x01, 336(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -1145,31 +1205,45 @@ GLOBL constant7<>(SB), RODATA|NOPTR, $64
 
 // func decodeNibbleToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeNibbleToF32AVX512(SB), $328-8
+TEXT ·decodeNibbleToF32AVX512(SB), $344-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
-	LEAQ            64(SP), DI
+	LEAQ            80(SP), DI
 	ANDQ            $-64, DI
 	MOVQ            Tile_X+0(AX), R8
 	MOVQ            Tile_Groups+0(AX), BX
-	MOVQ            BX, 320(SP)
+	MOVQ            BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z6
 	VCVTDQ2PS    Z6, Z6
 	VMOVUPS      Z6, (DI)
@@ -1196,22 +1270,22 @@ skip3:
 	MOVQ Tile_Cols+0(AX), R9
 
 columns4:
-	VPANDD     (SI), Z0, Z2
+	VPANDD     (BX), Z0, Z2
 	VPSHUFB    Z2, Z1, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     (DI), Z6, Z6
-	VPANDD     64(SI), Z0, Z3
+	VPANDD     64(BX), Z0, Z3
 	VPSHUFB    Z3, Z1, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     64(DI), Z7, Z7
-	VPANDD     128(SI), Z0, Z4
+	VPANDD     128(BX), Z0, Z4
 	VPSHUFB    Z4, Z1, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     128(DI), Z8, Z8
-	VPANDD     192(SI), Z0, Z5
+	VPANDD     192(BX), Z0, Z5
 	VPSHUFB    Z5, Z1, Z5
 	VPSHUFB    constant2<>+0(SB), Z5, Z9
 	VCVTDQ2PS  Z9, Z9
@@ -1268,25 +1342,25 @@ columns4:
 	VMOVUPS    Z7, 832(R8)
 	VMOVUPS    Z8, 896(R8)
 	VMOVUPS    Z9, 960(R8)
-	VPSRLW     $0x04, (SI), Z2
+	VPSRLW     $0x04, (BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    Z2, Z1, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     (DI), Z6, Z6
-	VPSRLW     $0x04, 64(SI), Z3
+	VPSRLW     $0x04, 64(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    Z3, Z1, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     64(DI), Z7, Z7
-	VPSRLW     $0x04, 128(SI), Z4
+	VPSRLW     $0x04, 128(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    Z4, Z1, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     128(DI), Z8, Z8
-	VPSRLW     $0x04, 192(SI), Z5
+	VPSRLW     $0x04, 192(BX), Z5
 	VPANDD     Z5, Z0, Z5
 	VPSHUFB    Z5, Z1, Z5
 	VPSHUFB    constant2<>+0(SB), Z5, Z9
@@ -1345,40 +1419,60 @@ columns4:
 	VMOVUPS    Z8, 1920(R8)
 	VMOVUPS    Z9, 1984(R8)
 	ADDQ       $0x00000800, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x08, R9
-	JG         columns4
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip5
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip5:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x08, R9
+	JG   columns4
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func floatInt8AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatInt8AVX512x1(SB), $336-8
+TEXT ·floatInt8AVX512x1(SB), $352-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
-	LEAQ 64(SP), DI
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
+	LEAQ 80(SP), DI
 	ANDQ $-64, DI
 	MOVQ Tile_Out+0(AX), R8
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, 320(SP)
+	MOVQ BX, 336(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z8
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
@@ -1387,21 +1481,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 328(SP)
+	MOVQ BX, 344(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z8
 	VCVTDQ2PS    Z8, Z8
 	VMOVUPS      Z8, (DI)
@@ -1419,19 +1513,19 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z0
+	VMOVUPS      (BX), Z0
 	VPSHUFB      constant2<>+0(SB), Z0, Z9
 	VCVTDQ2PS    Z9, Z9
 	VSUBPS       (DI), Z9, Z9
-	VMOVUPS      64(SI), Z1
+	VMOVUPS      64(BX), Z1
 	VPSHUFB      constant2<>+0(SB), Z1, Z10
 	VCVTDQ2PS    Z10, Z10
 	VSUBPS       64(DI), Z10, Z10
-	VMOVUPS      128(SI), Z2
+	VMOVUPS      128(BX), Z2
 	VPSHUFB      constant2<>+0(SB), Z2, Z11
 	VCVTDQ2PS    Z11, Z11
 	VSUBPS       128(DI), Z11, Z11
-	VMOVUPS      192(SI), Z3
+	VMOVUPS      192(BX), Z3
 	VPSHUFB      constant2<>+0(SB), Z3, Z12
 	VCVTDQ2PS    Z12, Z12
 	VSUBPS       192(DI), Z12, Z12
@@ -1491,38 +1585,44 @@ columns5:
 	VFMADD231PS  Z8, Z10, Z14
 	VFMADD231PS  Z8, Z11, Z15
 	VFMADD231PS  Z8, Z12, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R10
-	JG           columns5
-	VADDPS       Z13, Z4, Z4
-	VADDPS       Z14, Z5, Z5
-	VADDPS       Z15, Z6, Z6
-	VADDPS       Z16, Z7, Z7
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R10
+	JG      columns5
+	VADDPS  Z13, Z4, Z4
+	VADDPS  Z14, Z5, Z5
+	VADDPS  Z15, Z6, Z6
+	VADDPS  Z16, Z7, Z7
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z9
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z9
 	VMOVUPS 64(DX), Z10
 	VMOVUPS 128(DX), Z11
 	VMOVUPS 192(DX), Z12
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z8
 	VPMOVZXBD    (DX), Z9
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
@@ -1537,7 +1637,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z12, Z12
 	VPADDD       Z8, Z12, Z12
 
-join6:
+join7:
 	VFMADD213PS (R8), Z9, Z4
 	VMOVUPS     Z4, (R8)
 	VFMADD213PS 64(R8), Z10, Z5
@@ -1548,39 +1648,53 @@ join6:
 	VMOVUPS     Z7, 192(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 328(SP)
+	SUBQ        $0x01, 344(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 320(SP)
+	SUBQ        $0x01, 336(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeInt8ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeInt8ToF32AVX512(SB), $328-8
+TEXT ·decodeInt8ToF32AVX512(SB), $344-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
-	LEAQ 64(SP), DI
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
+	LEAQ 80(SP), DI
 	ANDQ $-64, DI
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 320(SP)
+	MOVQ BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z4
 	VCVTDQ2PS    Z4, Z4
 	VMOVUPS      Z4, (DI)
@@ -1591,19 +1705,19 @@ skip2:
 	MOVQ         Tile_Cols+0(AX), R9
 
 columns3:
-	VMOVUPS    (SI), Z0
+	VMOVUPS    (BX), Z0
 	VPSHUFB    constant2<>+0(SB), Z0, Z4
 	VCVTDQ2PS  Z4, Z4
 	VSUBPS     (DI), Z4, Z4
-	VMOVUPS    64(SI), Z1
+	VMOVUPS    64(BX), Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     64(DI), Z5, Z5
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     128(DI), Z6, Z6
-	VMOVUPS    192(SI), Z3
+	VMOVUPS    192(BX), Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     192(DI), Z7, Z7
@@ -1660,41 +1774,61 @@ columns3:
 	VMOVUPS    Z6, 896(R8)
 	VMOVUPS    Z7, 960(R8)
 	ADDQ       $0x00000400, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x1(SB), $592-8
+TEXT ·floatE4M3AVX512x1(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z5
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z5, (BX)
 	VMOVUPS Z5, 64(BX)
 	VMOVUPS Z5, 128(BX)
@@ -1703,21 +1837,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -1730,28 +1864,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z5
-	VMOVUPS      (SI), Z7
+	VMOVUPS      (BX), Z7
 	VPMADDUBSW   Z7, Z5, Z6
 	VPSRAW       $0x01, Z7, Z7
 	VPANDD       Z0, Z6, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, (DI)
 	VMOVUPS      Z7, 128(DI)
-	VMOVUPS      64(SI), Z7
+	VMOVUPS      64(BX), Z7
 	VPMADDUBSW   Z7, Z5, Z6
 	VPSRAW       $0x01, Z7, Z7
 	VPANDD       Z0, Z6, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, 64(DI)
 	VMOVUPS      Z7, 192(DI)
-	VMOVUPS      128(SI), Z7
+	VMOVUPS      128(BX), Z7
 	VPMADDUBSW   Z7, Z5, Z6
 	VPSRAW       $0x01, Z7, Z7
 	VPANDD       Z0, Z6, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, 256(DI)
 	VMOVUPS      Z7, 384(DI)
-	VMOVUPS      192(SI), Z7
+	VMOVUPS      192(BX), Z7
 	VPMADDUBSW   Z7, Z5, Z6
 	VPSRAW       $0x01, Z7, Z7
 	VPANDD       Z0, Z6, Z6
@@ -1794,38 +1928,44 @@ columns5:
 	VFMADD231PS  Z5, Z7, Z11
 	VFMADD231PS  Z5, Z8, Z12
 	VFMADD231PS  Z5, Z9, Z13
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R10
-	JG           columns5
-	VADDPS       Z10, Z1, Z1
-	VADDPS       Z11, Z2, Z2
-	VADDPS       Z12, Z3, Z3
-	VADDPS       Z13, Z4, Z4
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z6
-	VMOVUPS      constant6<>+0(SB), Z7
-	VMOVUPS      constant6<>+0(SB), Z8
-	VMOVUPS      constant6<>+0(SB), Z9
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R10
+	JG      columns5
+	VADDPS  Z10, Z1, Z1
+	VADDPS  Z11, Z2, Z2
+	VADDPS  Z12, Z3, Z3
+	VADDPS  Z13, Z4, Z4
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z6
+	VMOVUPS constant6<>+0(SB), Z7
+	VMOVUPS constant6<>+0(SB), Z8
+	VMOVUPS constant6<>+0(SB), Z9
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z6
 	VMOVUPS 64(DX), Z7
 	VMOVUPS 128(DX), Z8
 	VMOVUPS 192(DX), Z9
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z5
 	VPMOVZXBD    (DX), Z6
 	VPSLLD       Format_ScaleShift+0(AX), Z6, Z6
@@ -1840,7 +1980,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
 	VPADDD       Z5, Z9, Z9
 
-join6:
+join7:
 	VFMADD213PS (R8), Z6, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z7, Z2
@@ -1851,10 +1991,10 @@ join6:
 	VMOVUPS     Z4, 192(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -1881,29 +2021,43 @@ GLOBL constant9<>(SB), RODATA|NOPTR, $64
 
 // func floatE4M3AVX512x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x2(SB), $592-8
+TEXT ·floatE4M3AVX512x2(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
 	VMOVUPS Z9, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -1912,21 +2066,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -1939,28 +2093,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z9
-	VMOVUPS      (SI), Z11
+	VMOVUPS      (BX), Z11
 	VPMADDUBSW   Z11, Z9, Z10
 	VPSRAW       $0x01, Z11, Z11
 	VPANDD       Z0, Z10, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, (DI)
 	VMOVUPS      Z11, 128(DI)
-	VMOVUPS      64(SI), Z11
+	VMOVUPS      64(BX), Z11
 	VPMADDUBSW   Z11, Z9, Z10
 	VPSRAW       $0x01, Z11, Z11
 	VPANDD       Z0, Z10, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, 64(DI)
 	VMOVUPS      Z11, 192(DI)
-	VMOVUPS      128(SI), Z11
+	VMOVUPS      128(BX), Z11
 	VPMADDUBSW   Z11, Z9, Z10
 	VPSRAW       $0x01, Z11, Z11
 	VPANDD       Z0, Z10, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, 256(DI)
 	VMOVUPS      Z11, 384(DI)
-	VMOVUPS      192(SI), Z11
+	VMOVUPS      192(BX), Z11
 	VPMADDUBSW   Z11, Z9, Z10
 	VPSRAW       $0x01, Z11, Z11
 	VPANDD       Z0, Z10, Z10
@@ -2023,34 +2177,40 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z6
 	VFMADD231PS  Z9, Z12, Z7
 	VFMADD231PS  Z9, Z13, Z8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -2065,7 +2225,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join6:
+join7:
 	VFMADD213PS (R8), Z10, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z11, Z2
@@ -2086,44 +2246,58 @@ join6:
 	VMOVUPS     Z8, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX512x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x3(SB), $592-8
+TEXT ·floatE4M3AVX512x3(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z13
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
@@ -2132,21 +2306,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -2163,28 +2337,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z13
-	VMOVUPS      (SI), Z15
+	VMOVUPS      (BX), Z15
 	VPMADDUBSW   Z15, Z13, Z14
 	VPSRAW       $0x01, Z15, Z15
 	VPANDD       Z0, Z14, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, (DI)
 	VMOVUPS      Z15, 128(DI)
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VPMADDUBSW   Z15, Z13, Z14
 	VPSRAW       $0x01, Z15, Z15
 	VPANDD       Z0, Z14, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, 64(DI)
 	VMOVUPS      Z15, 192(DI)
-	VMOVUPS      128(SI), Z15
+	VMOVUPS      128(BX), Z15
 	VPMADDUBSW   Z15, Z13, Z14
 	VPSRAW       $0x01, Z15, Z15
 	VPANDD       Z0, Z14, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, 256(DI)
 	VMOVUPS      Z15, 384(DI)
-	VMOVUPS      192(SI), Z15
+	VMOVUPS      192(BX), Z15
 	VPMADDUBSW   Z15, Z13, Z14
 	VPSRAW       $0x01, Z15, Z15
 	VPANDD       Z0, Z14, Z14
@@ -2267,34 +2441,40 @@ columns5:
 	VFMADD231PS  Z13, Z15, Z10
 	VFMADD231PS  Z13, Z16, Z11
 	VFMADD231PS  Z13, Z17, Z12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z14
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	VMOVUPS      constant6<>+0(SB), Z17
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z14
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	VMOVUPS constant6<>+0(SB), Z17
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z14
 	VMOVUPS 64(DX), Z15
 	VMOVUPS 128(DX), Z16
 	VMOVUPS 192(DX), Z17
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z13
 	VPMOVZXBD    (DX), Z14
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
@@ -2309,7 +2489,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
 	VPADDD       Z13, Z17, Z17
 
-join6:
+join7:
 	VFMADD213PS (R8), Z14, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z15, Z2
@@ -2318,8 +2498,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z17, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z14, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z15, Z6
@@ -2328,7 +2508,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z17, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z14, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z15, Z10
@@ -2339,49 +2519,63 @@ join6:
 	VMOVUPS     Z12, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX512x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x4(SB), $592-8
+TEXT ·floatE4M3AVX512x4(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z17
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
@@ -2390,21 +2584,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -2427,28 +2621,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z17
-	VMOVUPS      (SI), Z19
+	VMOVUPS      (BX), Z19
 	VPMADDUBSW   Z19, Z17, Z18
 	VPSRAW       $0x01, Z19, Z19
 	VPANDD       Z0, Z18, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, (DI)
 	VMOVUPS      Z19, 128(DI)
-	VMOVUPS      64(SI), Z19
+	VMOVUPS      64(BX), Z19
 	VPMADDUBSW   Z19, Z17, Z18
 	VPSRAW       $0x01, Z19, Z19
 	VPANDD       Z0, Z18, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, 64(DI)
 	VMOVUPS      Z19, 192(DI)
-	VMOVUPS      128(SI), Z19
+	VMOVUPS      128(BX), Z19
 	VPMADDUBSW   Z19, Z17, Z18
 	VPSRAW       $0x01, Z19, Z19
 	VPANDD       Z0, Z18, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, 256(DI)
 	VMOVUPS      Z19, 384(DI)
-	VMOVUPS      192(SI), Z19
+	VMOVUPS      192(BX), Z19
 	VPMADDUBSW   Z19, Z17, Z18
 	VPSRAW       $0x01, Z19, Z19
 	VPANDD       Z0, Z18, Z18
@@ -2551,35 +2745,41 @@ columns5:
 	VFMADD231PS  Z17, Z19, Z14
 	VFMADD231PS  Z17, Z20, Z15
 	VFMADD231PS  Z17, Z21, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z18
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	VMOVUPS      constant6<>+0(SB), Z21
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z18
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	VMOVUPS constant6<>+0(SB), Z21
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z18
 	VMOVUPS 64(DX), Z19
 	VMOVUPS 128(DX), Z20
 	VMOVUPS 192(DX), Z21
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z17
 	VPMOVZXBD    (DX), Z18
 	VPSLLD       Format_ScaleShift+0(AX), Z18, Z18
@@ -2594,7 +2794,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
 	VPADDD       Z17, Z21, Z21
 
-join6:
+join7:
 	VFMADD213PS (R8), Z18, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z19, Z2
@@ -2603,8 +2803,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z21, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z19, Z6
@@ -2613,7 +2813,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z21, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z19, Z10
@@ -2622,7 +2822,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z21, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z19, Z14
@@ -2633,54 +2833,68 @@ join6:
 	VMOVUPS     Z16, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX512x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x5(SB), $592-8
+TEXT ·floatE4M3AVX512x5(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z21
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
@@ -2689,21 +2903,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -2730,28 +2944,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z21
-	VMOVUPS      (SI), Z23
+	VMOVUPS      (BX), Z23
 	VPMADDUBSW   Z23, Z21, Z22
 	VPSRAW       $0x01, Z23, Z23
 	VPANDD       Z0, Z22, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, (DI)
 	VMOVUPS      Z23, 128(DI)
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VPMADDUBSW   Z23, Z21, Z22
 	VPSRAW       $0x01, Z23, Z23
 	VPANDD       Z0, Z22, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, 64(DI)
 	VMOVUPS      Z23, 192(DI)
-	VMOVUPS      128(SI), Z23
+	VMOVUPS      128(BX), Z23
 	VPMADDUBSW   Z23, Z21, Z22
 	VPSRAW       $0x01, Z23, Z23
 	VPANDD       Z0, Z22, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, 256(DI)
 	VMOVUPS      Z23, 384(DI)
-	VMOVUPS      192(SI), Z23
+	VMOVUPS      192(BX), Z23
 	VPMADDUBSW   Z23, Z21, Z22
 	VPSRAW       $0x01, Z23, Z23
 	VPANDD       Z0, Z22, Z22
@@ -2874,35 +3088,41 @@ columns5:
 	VFMADD231PS  Z21, Z23, Z18
 	VFMADD231PS  Z21, Z24, Z19
 	VFMADD231PS  Z21, Z25, Z20
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	VMOVUPS      constant6<>+0(SB), Z25
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	VMOVUPS constant6<>+0(SB), Z25
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z22
 	VMOVUPS 64(DX), Z23
 	VMOVUPS 128(DX), Z24
 	VMOVUPS 192(DX), Z25
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z21
 	VPMOVZXBD    (DX), Z22
 	VPSLLD       Format_ScaleShift+0(AX), Z22, Z22
@@ -2917,7 +3137,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z25, Z25
 	VPADDD       Z21, Z25, Z25
 
-join6:
+join7:
 	VFMADD213PS (R8), Z22, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z23, Z2
@@ -2926,8 +3146,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z25, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z23, Z6
@@ -2936,7 +3156,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z23, Z10
@@ -2945,7 +3165,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z23, Z14
@@ -2954,7 +3174,7 @@ join6:
 	VMOVUPS     Z15, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z16
 	VMOVUPS     Z16, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z17
 	VMOVUPS     Z17, (BX)
 	VFMADD213PS 64(BX), Z23, Z18
@@ -2965,59 +3185,73 @@ join6:
 	VMOVUPS     Z20, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE4M3AVX512x6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE4M3AVX512x6(SB), $592-8
+TEXT ·floatE4M3AVX512x6(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z25
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
@@ -3026,21 +3260,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -3071,28 +3305,28 @@ skip4:
 
 columns5:
 	VMOVUPS      constant9<>+0(SB), Z25
-	VMOVUPS      (SI), Z27
+	VMOVUPS      (BX), Z27
 	VPMADDUBSW   Z27, Z25, Z26
 	VPSRAW       $0x01, Z27, Z27
 	VPANDD       Z0, Z26, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, (DI)
 	VMOVUPS      Z27, 128(DI)
-	VMOVUPS      64(SI), Z27
+	VMOVUPS      64(BX), Z27
 	VPMADDUBSW   Z27, Z25, Z26
 	VPSRAW       $0x01, Z27, Z27
 	VPANDD       Z0, Z26, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, 64(DI)
 	VMOVUPS      Z27, 192(DI)
-	VMOVUPS      128(SI), Z27
+	VMOVUPS      128(BX), Z27
 	VPMADDUBSW   Z27, Z25, Z26
 	VPSRAW       $0x01, Z27, Z27
 	VPANDD       Z0, Z26, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, 256(DI)
 	VMOVUPS      Z27, 384(DI)
-	VMOVUPS      192(SI), Z27
+	VMOVUPS      192(BX), Z27
 	VPMADDUBSW   Z27, Z25, Z26
 	VPSRAW       $0x01, Z27, Z27
 	VPANDD       Z0, Z26, Z26
@@ -3235,35 +3469,41 @@ columns5:
 	VFMADD231PS  Z25, Z27, Z22
 	VFMADD231PS  Z25, Z28, Z23
 	VFMADD231PS  Z25, Z29, Z24
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z26
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	VMOVUPS      constant6<>+0(SB), Z29
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z26
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	VMOVUPS constant6<>+0(SB), Z29
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z26
 	VMOVUPS 64(DX), Z27
 	VMOVUPS 128(DX), Z28
 	VMOVUPS 192(DX), Z29
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z25
 	VPMOVZXBD    (DX), Z26
 	VPSLLD       Format_ScaleShift+0(AX), Z26, Z26
@@ -3278,7 +3518,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z29, Z29
 	VPADDD       Z25, Z29, Z29
 
-join6:
+join7:
 	VFMADD213PS (R8), Z26, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z27, Z2
@@ -3287,8 +3527,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z29, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z27, Z6
@@ -3297,7 +3537,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z27, Z10
@@ -3306,7 +3546,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z27, Z14
@@ -3315,7 +3555,7 @@ join6:
 	VMOVUPS     Z15, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z16
 	VMOVUPS     Z16, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z17
 	VMOVUPS     Z17, (BX)
 	VFMADD213PS 64(BX), Z27, Z18
@@ -3324,7 +3564,7 @@ join6:
 	VMOVUPS     Z19, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z20
 	VMOVUPS     Z20, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z21
 	VMOVUPS     Z21, (BX)
 	VFMADD213PS 64(BX), Z27, Z22
@@ -3335,67 +3575,81 @@ join6:
 	VMOVUPS     Z24, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeE4M3ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE4M3ToF32AVX512(SB), $584-8
+TEXT ·decodeE4M3ToF32AVX512(SB), $600-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ CX, BX
-	MOVQ CX, SI
+	ORQ  $0x00003000, SI
+	ADDQ 8(SP), SI
+	ANDQ $-12289, SI
+	MOVQ CX, BX
 	LEAQ (R8), R8
 	MOVQ Tile_Cols+0(AX), R9
 
 columns3:
 	VMOVUPS    constant9<>+0(SB), Z3
-	VMOVUPS    (SI), Z2
+	VMOVUPS    (BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, (DI)
 	VMOVUPS    Z2, 128(DI)
-	VMOVUPS    64(SI), Z2
+	VMOVUPS    64(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 64(DI)
 	VMOVUPS    Z2, 192(DI)
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 256(DI)
 	VMOVUPS    Z2, 384(DI)
-	VMOVUPS    192(SI), Z2
+	VMOVUPS    192(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
@@ -3435,41 +3689,61 @@ columns3:
 	VMOVUPS    Z3, 896(R8)
 	VMOVUPS    Z4, 960(R8)
 	ADDQ       $0x00000400, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 576(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 592(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX512x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x1(SB), $592-8
+TEXT ·floatE5M2AVX512x1(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z5
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z5, (BX)
 	VMOVUPS Z5, 64(BX)
 	VMOVUPS Z5, 128(BX)
@@ -3478,21 +3752,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3504,22 +3778,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z7
+	VMOVUPS      (BX), Z7
 	VPSLLW       $0x08, Z7, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, (DI)
 	VMOVUPS      Z7, 128(DI)
-	VMOVUPS      64(SI), Z7
+	VMOVUPS      64(BX), Z7
 	VPSLLW       $0x08, Z7, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, 64(DI)
 	VMOVUPS      Z7, 192(DI)
-	VMOVUPS      128(SI), Z7
+	VMOVUPS      128(BX), Z7
 	VPSLLW       $0x08, Z7, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, 256(DI)
 	VMOVUPS      Z7, 384(DI)
-	VMOVUPS      192(SI), Z7
+	VMOVUPS      192(BX), Z7
 	VPSLLW       $0x08, Z7, Z6
 	VPANDD       Z0, Z7, Z7
 	VMOVUPS      Z6, 320(DI)
@@ -3560,38 +3834,44 @@ columns5:
 	VFMADD231PS  Z5, Z7, Z11
 	VFMADD231PS  Z5, Z8, Z12
 	VFMADD231PS  Z5, Z9, Z13
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R10
-	JG           columns5
-	VADDPS       Z10, Z1, Z1
-	VADDPS       Z11, Z2, Z2
-	VADDPS       Z12, Z3, Z3
-	VADDPS       Z13, Z4, Z4
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z6
-	VMOVUPS      constant6<>+0(SB), Z7
-	VMOVUPS      constant6<>+0(SB), Z8
-	VMOVUPS      constant6<>+0(SB), Z9
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R10
+	JG      columns5
+	VADDPS  Z10, Z1, Z1
+	VADDPS  Z11, Z2, Z2
+	VADDPS  Z12, Z3, Z3
+	VADDPS  Z13, Z4, Z4
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z6
+	VMOVUPS constant6<>+0(SB), Z7
+	VMOVUPS constant6<>+0(SB), Z8
+	VMOVUPS constant6<>+0(SB), Z9
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z6
 	VMOVUPS 64(DX), Z7
 	VMOVUPS 128(DX), Z8
 	VMOVUPS 192(DX), Z9
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z5
 	VPMOVZXBD    (DX), Z6
 	VPSLLD       Format_ScaleShift+0(AX), Z6, Z6
@@ -3606,7 +3886,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
 	VPADDD       Z5, Z9, Z9
 
-join6:
+join7:
 	VFMADD213PS (R8), Z6, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z7, Z2
@@ -3617,10 +3897,10 @@ join6:
 	VMOVUPS     Z4, 192(R8)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -3637,29 +3917,43 @@ GLOBL constant10<>(SB), RODATA|NOPTR, $64
 
 // func floatE5M2AVX512x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x2(SB), $592-8
+TEXT ·floatE5M2AVX512x2(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
 	VMOVUPS Z9, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -3668,21 +3962,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3694,22 +3988,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z11
+	VMOVUPS      (BX), Z11
 	VPSLLW       $0x08, Z11, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, (DI)
 	VMOVUPS      Z11, 128(DI)
-	VMOVUPS      64(SI), Z11
+	VMOVUPS      64(BX), Z11
 	VPSLLW       $0x08, Z11, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, 64(DI)
 	VMOVUPS      Z11, 192(DI)
-	VMOVUPS      128(SI), Z11
+	VMOVUPS      128(BX), Z11
 	VPSLLW       $0x08, Z11, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, 256(DI)
 	VMOVUPS      Z11, 384(DI)
-	VMOVUPS      192(SI), Z11
+	VMOVUPS      192(BX), Z11
 	VPSLLW       $0x08, Z11, Z10
 	VPANDD       Z0, Z11, Z11
 	VMOVUPS      Z10, 320(DI)
@@ -3770,34 +4064,40 @@ columns5:
 	VFMADD231PS  Z9, Z11, Z6
 	VFMADD231PS  Z9, Z12, Z7
 	VFMADD231PS  Z9, Z13, Z8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -3812,7 +4112,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join6:
+join7:
 	VFMADD213PS (R8), Z10, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z11, Z2
@@ -3833,44 +4133,58 @@ join6:
 	VMOVUPS     Z8, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX512x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x3(SB), $592-8
+TEXT ·floatE5M2AVX512x3(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z13
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
@@ -3879,21 +4193,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
 	VXORPS X3, X3, X3
@@ -3909,22 +4223,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z15
+	VMOVUPS      (BX), Z15
 	VPSLLW       $0x08, Z15, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, (DI)
 	VMOVUPS      Z15, 128(DI)
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VPSLLW       $0x08, Z15, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, 64(DI)
 	VMOVUPS      Z15, 192(DI)
-	VMOVUPS      128(SI), Z15
+	VMOVUPS      128(BX), Z15
 	VPSLLW       $0x08, Z15, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, 256(DI)
 	VMOVUPS      Z15, 384(DI)
-	VMOVUPS      192(SI), Z15
+	VMOVUPS      192(BX), Z15
 	VPSLLW       $0x08, Z15, Z14
 	VPANDD       Z0, Z15, Z15
 	VMOVUPS      Z14, 320(DI)
@@ -4005,34 +4319,40 @@ columns5:
 	VFMADD231PS  Z13, Z15, Z10
 	VFMADD231PS  Z13, Z16, Z11
 	VFMADD231PS  Z13, Z17, Z12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	SUBQ         $0x04, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z14
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	VMOVUPS      constant6<>+0(SB), Z17
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	SUBQ    $0x04, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z14
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	VMOVUPS constant6<>+0(SB), Z17
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z14
 	VMOVUPS 64(DX), Z15
 	VMOVUPS 128(DX), Z16
 	VMOVUPS 192(DX), Z17
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z13
 	VPMOVZXBD    (DX), Z14
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
@@ -4047,7 +4367,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
 	VPADDD       Z13, Z17, Z17
 
-join6:
+join7:
 	VFMADD213PS (R8), Z14, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z15, Z2
@@ -4056,8 +4376,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z17, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z14, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z15, Z6
@@ -4066,7 +4386,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z17, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z14, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z15, Z10
@@ -4077,49 +4397,63 @@ join6:
 	VMOVUPS     Z12, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX512x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x4(SB), $592-8
+TEXT ·floatE5M2AVX512x4(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z17
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
@@ -4128,21 +4462,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -4164,22 +4498,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z19
+	VMOVUPS      (BX), Z19
 	VPSLLW       $0x08, Z19, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, (DI)
 	VMOVUPS      Z19, 128(DI)
-	VMOVUPS      64(SI), Z19
+	VMOVUPS      64(BX), Z19
 	VPSLLW       $0x08, Z19, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, 64(DI)
 	VMOVUPS      Z19, 192(DI)
-	VMOVUPS      128(SI), Z19
+	VMOVUPS      128(BX), Z19
 	VPSLLW       $0x08, Z19, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, 256(DI)
 	VMOVUPS      Z19, 384(DI)
-	VMOVUPS      192(SI), Z19
+	VMOVUPS      192(BX), Z19
 	VPSLLW       $0x08, Z19, Z18
 	VPANDD       Z0, Z19, Z19
 	VMOVUPS      Z18, 320(DI)
@@ -4280,35 +4614,41 @@ columns5:
 	VFMADD231PS  Z17, Z19, Z14
 	VFMADD231PS  Z17, Z20, Z15
 	VFMADD231PS  Z17, Z21, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z18
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	VMOVUPS      constant6<>+0(SB), Z21
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z18
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	VMOVUPS constant6<>+0(SB), Z21
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z18
 	VMOVUPS 64(DX), Z19
 	VMOVUPS 128(DX), Z20
 	VMOVUPS 192(DX), Z21
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z17
 	VPMOVZXBD    (DX), Z18
 	VPSLLD       Format_ScaleShift+0(AX), Z18, Z18
@@ -4323,7 +4663,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
 	VPADDD       Z17, Z21, Z21
 
-join6:
+join7:
 	VFMADD213PS (R8), Z18, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z19, Z2
@@ -4332,8 +4672,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z21, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z19, Z6
@@ -4342,7 +4682,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z21, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z19, Z10
@@ -4351,7 +4691,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z21, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z18, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z19, Z14
@@ -4362,54 +4702,68 @@ join6:
 	VMOVUPS     Z16, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX512x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x5(SB), $592-8
+TEXT ·floatE5M2AVX512x5(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z21
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
@@ -4418,21 +4772,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -4458,22 +4812,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z23
+	VMOVUPS      (BX), Z23
 	VPSLLW       $0x08, Z23, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, (DI)
 	VMOVUPS      Z23, 128(DI)
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VPSLLW       $0x08, Z23, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, 64(DI)
 	VMOVUPS      Z23, 192(DI)
-	VMOVUPS      128(SI), Z23
+	VMOVUPS      128(BX), Z23
 	VPSLLW       $0x08, Z23, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, 256(DI)
 	VMOVUPS      Z23, 384(DI)
-	VMOVUPS      192(SI), Z23
+	VMOVUPS      192(BX), Z23
 	VPSLLW       $0x08, Z23, Z22
 	VPANDD       Z0, Z23, Z23
 	VMOVUPS      Z22, 320(DI)
@@ -4594,35 +4948,41 @@ columns5:
 	VFMADD231PS  Z21, Z23, Z18
 	VFMADD231PS  Z21, Z24, Z19
 	VFMADD231PS  Z21, Z25, Z20
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	VMOVUPS      constant6<>+0(SB), Z25
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	VMOVUPS constant6<>+0(SB), Z25
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z22
 	VMOVUPS 64(DX), Z23
 	VMOVUPS 128(DX), Z24
 	VMOVUPS 192(DX), Z25
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z21
 	VPMOVZXBD    (DX), Z22
 	VPSLLD       Format_ScaleShift+0(AX), Z22, Z22
@@ -4637,7 +4997,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z25, Z25
 	VPADDD       Z21, Z25, Z25
 
-join6:
+join7:
 	VFMADD213PS (R8), Z22, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z23, Z2
@@ -4646,8 +5006,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z25, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z23, Z6
@@ -4656,7 +5016,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z23, Z10
@@ -4665,7 +5025,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z23, Z14
@@ -4674,7 +5034,7 @@ join6:
 	VMOVUPS     Z15, 128(BX)
 	VFMADD213PS 192(BX), Z25, Z16
 	VMOVUPS     Z16, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z22, Z17
 	VMOVUPS     Z17, (BX)
 	VFMADD213PS 64(BX), Z23, Z18
@@ -4685,59 +5045,73 @@ join6:
 	VMOVUPS     Z20, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func floatE5M2AVX512x6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·floatE5M2AVX512x6(SB), $592-8
+TEXT ·floatE5M2AVX512x6(SB), $608-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_Out+0(AX), R8
 	MOVQ    Tile_XStride+0(AX), R10
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z25
 	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R9
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R9*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
@@ -4746,21 +5120,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 584(SP)
+	MOVQ BX, 600(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R9)(R10*2), R11
 	ADDQ   R10, R11
 	VXORPS X1, X1, X1
@@ -4790,22 +5164,22 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z27
+	VMOVUPS      (BX), Z27
 	VPSLLW       $0x08, Z27, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, (DI)
 	VMOVUPS      Z27, 128(DI)
-	VMOVUPS      64(SI), Z27
+	VMOVUPS      64(BX), Z27
 	VPSLLW       $0x08, Z27, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, 64(DI)
 	VMOVUPS      Z27, 192(DI)
-	VMOVUPS      128(SI), Z27
+	VMOVUPS      128(BX), Z27
 	VPSLLW       $0x08, Z27, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, 256(DI)
 	VMOVUPS      Z27, 384(DI)
-	VMOVUPS      192(SI), Z27
+	VMOVUPS      192(BX), Z27
 	VPSLLW       $0x08, Z27, Z26
 	VPANDD       Z0, Z27, Z27
 	VMOVUPS      Z26, 320(DI)
@@ -4946,35 +5320,41 @@ columns5:
 	VFMADD231PS  Z25, Z27, Z22
 	VFMADD231PS  Z25, Z28, Z23
 	VFMADD231PS  Z25, Z29, Z24
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R9
-	ADDQ         $0x10, R11
-	SUBQ         $0x04, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z26
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	VMOVUPS      constant6<>+0(SB), Z29
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R9
+	ADDQ    $0x10, R11
+	SUBQ    $0x04, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z26
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	VMOVUPS constant6<>+0(SB), Z29
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z26
 	VMOVUPS 64(DX), Z27
 	VMOVUPS 128(DX), Z28
 	VMOVUPS 192(DX), Z29
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z25
 	VPMOVZXBD    (DX), Z26
 	VPSLLD       Format_ScaleShift+0(AX), Z26, Z26
@@ -4989,7 +5369,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z29, Z29
 	VPADDD       Z25, Z29, Z29
 
-join6:
+join7:
 	VFMADD213PS (R8), Z26, Z1
 	VMOVUPS     Z1, (R8)
 	VFMADD213PS 64(R8), Z27, Z2
@@ -4998,8 +5378,8 @@ join6:
 	VMOVUPS     Z3, 128(R8)
 	VFMADD213PS 192(R8), Z29, Z4
 	VMOVUPS     Z4, 192(R8)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (R8)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R11
+	LEAQ        (R8)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z5
 	VMOVUPS     Z5, (BX)
 	VFMADD213PS 64(BX), Z27, Z6
@@ -5008,7 +5388,7 @@ join6:
 	VMOVUPS     Z7, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z8
 	VMOVUPS     Z8, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z9
 	VMOVUPS     Z9, (BX)
 	VFMADD213PS 64(BX), Z27, Z10
@@ -5017,7 +5397,7 @@ join6:
 	VMOVUPS     Z11, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z12
 	VMOVUPS     Z12, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z13
 	VMOVUPS     Z13, (BX)
 	VFMADD213PS 64(BX), Z27, Z14
@@ -5026,7 +5406,7 @@ join6:
 	VMOVUPS     Z15, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z16
 	VMOVUPS     Z16, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z17
 	VMOVUPS     Z17, (BX)
 	VFMADD213PS 64(BX), Z27, Z18
@@ -5035,7 +5415,7 @@ join6:
 	VMOVUPS     Z19, 128(BX)
 	VFMADD213PS 192(BX), Z29, Z20
 	VMOVUPS     Z20, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R11*4), BX
 	VFMADD213PS (BX), Z26, Z21
 	VMOVUPS     Z21, (BX)
 	VFMADD213PS 64(BX), Z27, Z22
@@ -5046,60 +5426,74 @@ join6:
 	VMOVUPS     Z24, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 584(SP)
+	SUBQ        $0x01, 600(SP)
 	JG          group3
 	ADDQ        $0x00000100, R8
-	SUBQ        $0x01, 576(SP)
+	SUBQ        $0x01, 592(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func decodeE5M2ToF32AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE5M2ToF32AVX512(SB), $584-8
+TEXT ·decodeE5M2ToF32AVX512(SB), $600-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ CX, BX
-	MOVQ CX, SI
+	ORQ  $0x00003000, SI
+	ADDQ 8(SP), SI
+	ANDQ $-12289, SI
+	MOVQ CX, BX
 	LEAQ (R8), R8
 	MOVQ Tile_Cols+0(AX), R9
 
 columns3:
-	VMOVUPS    (SI), Z2
+	VMOVUPS    (BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, (DI)
 	VMOVUPS    Z2, 128(DI)
-	VMOVUPS    64(SI), Z2
+	VMOVUPS    64(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 64(DI)
 	VMOVUPS    Z2, 192(DI)
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 256(DI)
 	VMOVUPS    Z2, 384(DI)
-	VMOVUPS    192(SI), Z2
+	VMOVUPS    192(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 320(DI)
@@ -5137,19 +5531,25 @@ columns3:
 	VMOVUPS    Z3, 896(R8)
 	VMOVUPS    Z4, 960(R8)
 	ADDQ       $0x00000400, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 576(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 592(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
@@ -6984,61 +7384,83 @@ GLOBL constant20<>(SB), RODATA|NOPTR, $64
 // func readAVX512(data []byte)
 // Requires: AVX, AVX512F
 TEXT ·readAVX512(SB), $0-24
-	MOVQ data_base+0(FP), AX
-	MOVQ data_len+8(FP), CX
+	MOVQ data_len+8(FP), AX
+	MOVQ data_base+0(FP), CX
 
 block1:
-	VMOVUPS (AX), Z0
-	VMOVUPS 64(AX), Z0
-	VMOVUPS 128(AX), Z0
-	VMOVUPS 192(AX), Z0
-	ADDQ    $0x00000100, AX
-	SUBQ    $0x00000100, CX
+	VMOVUPS (CX), Z0
+	VMOVUPS 64(CX), Z0
+	VMOVUPS 128(CX), Z0
+	VMOVUPS 192(CX), Z0
+	ADDQ    $0x00000100, CX
+	SUBQ    $0x00000100, AX
 	JG      block1
 	VZEROUPPER
 	RET
 
 // func readAheadAVX512(data []byte)
-// Requires: AVX, AVX512F, MMX+
+// Requires: AVX, AVX512F
 TEXT ·readAheadAVX512(SB), $0-24
-	MOVQ data_base+0(FP), AX
-	MOVQ data_len+8(FP), CX
+	MOVQ data_len+8(FP), AX
+	MOVQ data_base+0(FP), CX
+	MOVQ AX, DX
+	SHRQ $0x02, DX
+	ADDQ CX, DX
+	MOVQ AX, BX
+	SHRQ $0x02, BX
+	ADDQ DX, BX
+	MOVQ AX, SI
+	SHRQ $0x02, SI
+	ADDQ BX, SI
 
 block1:
-	PREFETCHT0 3072(AX)
-	VMOVUPS    (AX), Z0
-	PREFETCHT0 3136(AX)
-	VMOVUPS    64(AX), Z0
-	PREFETCHT0 3200(AX)
-	VMOVUPS    128(AX), Z0
-	PREFETCHT0 3264(AX)
-	VMOVUPS    192(AX), Z0
-	ADDQ       $0x00000100, AX
-	SUBQ       $0x00000100, CX
-	JG         block1
+	VMOVUPS (CX), Z0
+	ADDQ    $0x40, CX
+	VMOVUPS (DX), Z0
+	ADDQ    $0x40, DX
+	VMOVUPS (BX), Z0
+	ADDQ    $0x40, BX
+	VMOVUPS (SI), Z0
+	ADDQ    $0x40, SI
+	SUBQ    $0x00000100, AX
+	JG      block1
 	VZEROUPPER
 	RET
 
 // func dotTernaryVNNIx1(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx1(SB), $16-8
+TEXT ·dotTernaryVNNIx1(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	VMOVUPS constant21<>+0(SB), Z17
 	VMOVUPS constant22<>+0(SB), Z18
 	VMOVUPS constant23<>+0(SB), Z19
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z20
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
@@ -7048,21 +7470,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Z1
 	VPBROADCASTD 4(R9), Z2
 	VPBROADCASTD 4(R9), Z3
@@ -7082,13 +7504,13 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z25
+	VMOVUPS      (BX), Z25
 	VPANDD       Z25, Z0, Z21
-	VMOVUPS      64(SI), Z26
+	VMOVUPS      64(BX), Z26
 	VPANDD       Z26, Z0, Z22
-	VMOVUPS      128(SI), Z27
+	VMOVUPS      128(BX), Z27
 	VPANDD       Z27, Z0, Z23
-	VMOVUPS      192(SI), Z28
+	VMOVUPS      192(BX), Z28
 	VPANDD       Z28, Z0, Z24
 	VPBROADCASTD (R8), Z20
 	VPDPBUSD     Z20, Z21, Z1
@@ -7122,58 +7544,64 @@ columns5:
 	VPDPBUSD     Z20, Z22, Z14
 	VPDPBUSD     Z20, Z23, Z15
 	VPDPBUSD     Z20, Z24, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns5
-	VPSRAD       $0x02, Z5, Z5
-	VPADDD       Z5, Z1, Z1
-	VPSRAD       $0x02, Z6, Z6
-	VPADDD       Z6, Z2, Z2
-	VPSRAD       $0x02, Z7, Z7
-	VPADDD       Z7, Z3, Z3
-	VPSRAD       $0x02, Z8, Z8
-	VPADDD       Z8, Z4, Z4
-	VPSRAD       $0x04, Z9, Z9
-	VPADDD       Z9, Z1, Z1
-	VPSRAD       $0x04, Z10, Z10
-	VPADDD       Z10, Z2, Z2
-	VPSRAD       $0x04, Z11, Z11
-	VPADDD       Z11, Z3, Z3
-	VPSRAD       $0x04, Z12, Z12
-	VPADDD       Z12, Z4, Z4
-	VPSRAD       $0x06, Z13, Z13
-	VPADDD       Z13, Z1, Z1
-	VPSRAD       $0x06, Z14, Z14
-	VPADDD       Z14, Z2, Z2
-	VPSRAD       $0x06, Z15, Z15
-	VPADDD       Z15, Z3, Z3
-	VPSRAD       $0x06, Z16, Z16
-	VPADDD       Z16, Z4, Z4
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z21
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R10
+	JG      columns5
+	VPSRAD  $0x02, Z5, Z5
+	VPADDD  Z5, Z1, Z1
+	VPSRAD  $0x02, Z6, Z6
+	VPADDD  Z6, Z2, Z2
+	VPSRAD  $0x02, Z7, Z7
+	VPADDD  Z7, Z3, Z3
+	VPSRAD  $0x02, Z8, Z8
+	VPADDD  Z8, Z4, Z4
+	VPSRAD  $0x04, Z9, Z9
+	VPADDD  Z9, Z1, Z1
+	VPSRAD  $0x04, Z10, Z10
+	VPADDD  Z10, Z2, Z2
+	VPSRAD  $0x04, Z11, Z11
+	VPADDD  Z11, Z3, Z3
+	VPSRAD  $0x04, Z12, Z12
+	VPADDD  Z12, Z4, Z4
+	VPSRAD  $0x06, Z13, Z13
+	VPADDD  Z13, Z1, Z1
+	VPSRAD  $0x06, Z14, Z14
+	VPADDD  Z14, Z2, Z2
+	VPSRAD  $0x06, Z15, Z15
+	VPADDD  Z15, Z3, Z3
+	VPSRAD  $0x06, Z16, Z16
+	VPADDD  Z16, Z4, Z4
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z21
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z21
 	VMOVUPS 64(DX), Z22
 	VMOVUPS 128(DX), Z23
 	VMOVUPS 192(DX), Z24
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z20
 	VPMOVZXBD    (DX), Z21
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
@@ -7188,7 +7616,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z24, Z24
 	VPADDD       Z20, Z24, Z24
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z21, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -7209,10 +7637,10 @@ join6:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
@@ -7249,27 +7677,41 @@ GLOBL constant23<>(SB), RODATA|NOPTR, $64
 
 // func dotTernaryVNNIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx2(SB), $16-8
+TEXT ·dotTernaryVNNIx2(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
 	VMOVUPS Z9, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -7279,21 +7721,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
@@ -7307,13 +7749,13 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z14
+	VMOVUPS      (BX), Z14
 	VPANDD       Z14, Z0, Z10
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VPANDD       Z15, Z0, Z11
-	VMOVUPS      128(SI), Z16
+	VMOVUPS      128(BX), Z16
 	VPANDD       Z16, Z0, Z12
-	VMOVUPS      192(SI), Z17
+	VMOVUPS      192(BX), Z17
 	VPANDD       Z17, Z0, Z13
 	VPBROADCASTD (R8), Z9
 	VPDPBUSD     Z9, Z10, Z1
@@ -7379,34 +7821,40 @@ columns5:
 	VPDPBUSD     Z9, Z11, Z6
 	VPDPBUSD     Z9, Z12, Z7
 	VPDPBUSD     Z9, Z13, Z8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -7421,7 +7869,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z10, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -7449,9 +7897,9 @@ join6:
 	VMOVUPS      Z4, 192(DI)
 	MOVQ         Tile_OutStride+0(AX), BX
 	LEAQ         (DI)(BX*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R10)(SI*8), SI
-	VBROADCASTSS (SI), Z9
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R10)(R11*8), R11
+	VBROADCASTSS (R11), Z9
 	VFMADD213PS  (BX), Z9, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z9, Z6
@@ -7463,42 +7911,56 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotTernaryVNNIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx3(SB), $16-8
+TEXT ·dotTernaryVNNIx3(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z13
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
@@ -7508,21 +7970,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
@@ -7541,13 +8003,13 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z18
+	VMOVUPS      (BX), Z18
 	VPANDD       Z18, Z0, Z14
-	VMOVUPS      64(SI), Z19
+	VMOVUPS      64(BX), Z19
 	VPANDD       Z19, Z0, Z15
-	VMOVUPS      128(SI), Z20
+	VMOVUPS      128(BX), Z20
 	VPANDD       Z20, Z0, Z16
-	VMOVUPS      192(SI), Z21
+	VMOVUPS      192(BX), Z21
 	VPANDD       Z21, Z0, Z17
 	VPBROADCASTD (R8), Z13
 	VPDPBUSD     Z13, Z14, Z1
@@ -7633,34 +8095,40 @@ columns5:
 	VPDPBUSD     Z13, Z15, Z10
 	VPDPBUSD     Z13, Z16, Z11
 	VPDPBUSD     Z13, Z17, Z12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z14
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	VMOVUPS      constant6<>+0(SB), Z17
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z14
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	VMOVUPS constant6<>+0(SB), Z17
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z14
 	VMOVUPS 64(DX), Z15
 	VMOVUPS 128(DX), Z16
 	VMOVUPS 192(DX), Z17
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z13
 	VPMOVZXBD    (DX), Z14
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
@@ -7675,7 +8143,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
 	VPADDD       Z13, Z17, Z17
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z14, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -7709,11 +8177,11 @@ join6:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z13, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z13
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z13
 	VFMADD213PS  (BX), Z13, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z13, Z6
@@ -7722,10 +8190,10 @@ join6:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z13, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z13
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z13
 	VFMADD213PS  (BX), Z13, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z13, Z10
@@ -7737,47 +8205,61 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotTernaryVNNIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx4(SB), $16-8
+TEXT ·dotTernaryVNNIx4(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z17
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
@@ -7787,21 +8269,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -7827,13 +8309,13 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z22
+	VMOVUPS      (BX), Z22
 	VPANDD       Z22, Z0, Z18
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VPANDD       Z23, Z0, Z19
-	VMOVUPS      128(SI), Z24
+	VMOVUPS      128(BX), Z24
 	VPANDD       Z24, Z0, Z20
-	VMOVUPS      192(SI), Z25
+	VMOVUPS      192(BX), Z25
 	VPANDD       Z25, Z0, Z21
 	VPBROADCASTD (R8), Z17
 	VPDPBUSD     Z17, Z18, Z1
@@ -7939,35 +8421,41 @@ columns5:
 	VPDPBUSD     Z17, Z19, Z14
 	VPDPBUSD     Z17, Z20, Z15
 	VPDPBUSD     Z17, Z21, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z18
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	VMOVUPS      constant6<>+0(SB), Z21
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z18
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	VMOVUPS constant6<>+0(SB), Z21
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z18
 	VMOVUPS 64(DX), Z19
 	VMOVUPS 128(DX), Z20
 	VMOVUPS 192(DX), Z21
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z17
 	VPMOVZXBD    (DX), Z18
 	VPSLLD       Format_ScaleShift+0(AX), Z18, Z18
@@ -7982,7 +8470,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
 	VPADDD       Z17, Z21, Z21
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z18, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -8024,11 +8512,11 @@ join6:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z17, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z17
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z17
 	VFMADD213PS  (BX), Z17, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z17, Z6
@@ -8037,10 +8525,10 @@ join6:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z17, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z17
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z17
 	VFMADD213PS  (BX), Z17, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z17, Z10
@@ -8049,10 +8537,10 @@ join6:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z17, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z17
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z17
 	VFMADD213PS  (BX), Z17, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z17, Z14
@@ -8064,52 +8552,66 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotTernaryVNNIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx5(SB), $16-8
+TEXT ·dotTernaryVNNIx5(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z21
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
@@ -8119,21 +8621,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -8164,10 +8666,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VPANDD       (SI), Z0, Z22
-	VPANDD       64(SI), Z0, Z23
-	VPANDD       128(SI), Z0, Z24
-	VPANDD       192(SI), Z0, Z25
+	VPANDD       (BX), Z0, Z22
+	VPANDD       64(BX), Z0, Z23
+	VPANDD       128(BX), Z0, Z24
+	VPANDD       192(BX), Z0, Z25
 	VPBROADCASTD (R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
 	VPDPBUSD     Z21, Z23, Z2
@@ -8193,13 +8695,13 @@ columns5:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VPSRLW       $0x02, (SI), Z22
+	VPSRLW       $0x02, (BX), Z22
 	VPANDD       Z22, Z0, Z22
-	VPSRLW       $0x02, 64(SI), Z23
+	VPSRLW       $0x02, 64(BX), Z23
 	VPANDD       Z23, Z0, Z23
-	VPSRLW       $0x02, 128(SI), Z24
+	VPSRLW       $0x02, 128(BX), Z24
 	VPANDD       Z24, Z0, Z24
-	VPSRLW       $0x02, 192(SI), Z25
+	VPSRLW       $0x02, 192(BX), Z25
 	VPANDD       Z25, Z0, Z25
 	VPBROADCASTD 4(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -8226,13 +8728,13 @@ columns5:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VPSRLW       $0x04, (SI), Z22
+	VPSRLW       $0x04, (BX), Z22
 	VPANDD       Z22, Z0, Z22
-	VPSRLW       $0x04, 64(SI), Z23
+	VPSRLW       $0x04, 64(BX), Z23
 	VPANDD       Z23, Z0, Z23
-	VPSRLW       $0x04, 128(SI), Z24
+	VPSRLW       $0x04, 128(BX), Z24
 	VPANDD       Z24, Z0, Z24
-	VPSRLW       $0x04, 192(SI), Z25
+	VPSRLW       $0x04, 192(BX), Z25
 	VPANDD       Z25, Z0, Z25
 	VPBROADCASTD 8(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -8259,13 +8761,13 @@ columns5:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VPSRLW       $0x06, (SI), Z22
+	VPSRLW       $0x06, (BX), Z22
 	VPANDD       Z22, Z0, Z22
-	VPSRLW       $0x06, 64(SI), Z23
+	VPSRLW       $0x06, 64(BX), Z23
 	VPANDD       Z23, Z0, Z23
-	VPSRLW       $0x06, 128(SI), Z24
+	VPSRLW       $0x06, 128(BX), Z24
 	VPANDD       Z24, Z0, Z24
-	VPSRLW       $0x06, 192(SI), Z25
+	VPSRLW       $0x06, 192(BX), Z25
 	VPANDD       Z25, Z0, Z25
 	VPBROADCASTD 12(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -8292,35 +8794,41 @@ columns5:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	VMOVUPS      constant6<>+0(SB), Z25
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	VMOVUPS constant6<>+0(SB), Z25
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z22
 	VMOVUPS 64(DX), Z23
 	VMOVUPS 128(DX), Z24
 	VMOVUPS 192(DX), Z25
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z21
 	VPMOVZXBD    (DX), Z22
 	VPSLLD       Format_ScaleShift+0(AX), Z22, Z22
@@ -8335,7 +8843,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z25, Z25
 	VPADDD       Z21, Z25, Z25
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z22, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -8385,11 +8893,11 @@ join6:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z21, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z21
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z21
 	VFMADD213PS  (BX), Z21, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z21, Z6
@@ -8398,10 +8906,10 @@ join6:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z21
 	VFMADD213PS  (BX), Z21, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z21, Z10
@@ -8410,10 +8918,10 @@ join6:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z21
 	VFMADD213PS  (BX), Z21, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z21, Z14
@@ -8422,10 +8930,10 @@ join6:
 	VMOVUPS      Z15, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z16
 	VMOVUPS      Z16, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z21
 	VFMADD213PS  (BX), Z21, Z17
 	VMOVUPS      Z17, (BX)
 	VFMADD213PS  64(BX), Z21, Z18
@@ -8437,57 +8945,71 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotTernaryVNNIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotTernaryVNNIx6(SB), $16-8
+TEXT ·dotTernaryVNNIx6(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z25
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
@@ -8497,21 +9019,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -8547,10 +9069,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VPANDD       (SI), Z0, Z26
-	VPANDD       64(SI), Z0, Z27
-	VPANDD       128(SI), Z0, Z28
-	VPANDD       192(SI), Z0, Z29
+	VPANDD       (BX), Z0, Z26
+	VPANDD       64(BX), Z0, Z27
+	VPANDD       128(BX), Z0, Z28
+	VPANDD       192(BX), Z0, Z29
 	VPBROADCASTD (R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
 	VPDPBUSD     Z25, Z27, Z2
@@ -8581,13 +9103,13 @@ columns5:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VPSRLW       $0x02, (SI), Z26
+	VPSRLW       $0x02, (BX), Z26
 	VPANDD       Z26, Z0, Z26
-	VPSRLW       $0x02, 64(SI), Z27
+	VPSRLW       $0x02, 64(BX), Z27
 	VPANDD       Z27, Z0, Z27
-	VPSRLW       $0x02, 128(SI), Z28
+	VPSRLW       $0x02, 128(BX), Z28
 	VPANDD       Z28, Z0, Z28
-	VPSRLW       $0x02, 192(SI), Z29
+	VPSRLW       $0x02, 192(BX), Z29
 	VPANDD       Z29, Z0, Z29
 	VPBROADCASTD 4(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -8619,13 +9141,13 @@ columns5:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VPSRLW       $0x04, (SI), Z26
+	VPSRLW       $0x04, (BX), Z26
 	VPANDD       Z26, Z0, Z26
-	VPSRLW       $0x04, 64(SI), Z27
+	VPSRLW       $0x04, 64(BX), Z27
 	VPANDD       Z27, Z0, Z27
-	VPSRLW       $0x04, 128(SI), Z28
+	VPSRLW       $0x04, 128(BX), Z28
 	VPANDD       Z28, Z0, Z28
-	VPSRLW       $0x04, 192(SI), Z29
+	VPSRLW       $0x04, 192(BX), Z29
 	VPANDD       Z29, Z0, Z29
 	VPBROADCASTD 8(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -8657,13 +9179,13 @@ columns5:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VPSRLW       $0x06, (SI), Z26
+	VPSRLW       $0x06, (BX), Z26
 	VPANDD       Z26, Z0, Z26
-	VPSRLW       $0x06, 64(SI), Z27
+	VPSRLW       $0x06, 64(BX), Z27
 	VPANDD       Z27, Z0, Z27
-	VPSRLW       $0x06, 128(SI), Z28
+	VPSRLW       $0x06, 128(BX), Z28
 	VPANDD       Z28, Z0, Z28
-	VPSRLW       $0x06, 192(SI), Z29
+	VPSRLW       $0x06, 192(BX), Z29
 	VPANDD       Z29, Z0, Z29
 	VPBROADCASTD 12(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -8695,35 +9217,41 @@ columns5:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	ADDQ         $0x00000100, BX
-	ADDQ         $0x00000100, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z26
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	VMOVUPS      constant6<>+0(SB), Z29
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x40, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000100, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z26
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	VMOVUPS constant6<>+0(SB), Z29
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z26
 	VMOVUPS 64(DX), Z27
 	VMOVUPS 128(DX), Z28
 	VMOVUPS 192(DX), Z29
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z25
 	VPMOVZXBD    (DX), Z26
 	VPSLLD       Format_ScaleShift+0(AX), Z26, Z26
@@ -8738,7 +9266,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z29, Z29
 	VPADDD       Z25, Z29, Z29
 
-join6:
+join7:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z26, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -8796,11 +9324,11 @@ join6:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z25, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z25
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z25
 	VFMADD213PS  (BX), Z25, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z25, Z6
@@ -8809,10 +9337,10 @@ join6:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z25
 	VFMADD213PS  (BX), Z25, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z25, Z10
@@ -8821,10 +9349,10 @@ join6:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z25
 	VFMADD213PS  (BX), Z25, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z25, Z14
@@ -8833,10 +9361,10 @@ join6:
 	VMOVUPS      Z15, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z16
 	VMOVUPS      Z16, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z25
 	VFMADD213PS  (BX), Z25, Z17
 	VMOVUPS      Z17, (BX)
 	VFMADD213PS  64(BX), Z25, Z18
@@ -8845,10 +9373,10 @@ join6:
 	VMOVUPS      Z19, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z20
 	VMOVUPS      Z20, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z25
 	VFMADD213PS  (BX), Z25, Z21
 	VMOVUPS      Z21, (BX)
 	VFMADD213PS  64(BX), Z25, Z22
@@ -8860,32 +9388,46 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx1(SB), $16-8
+TEXT ·dotNibbleVNNIx1(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z10
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z10, (BX)
 	VMOVUPS Z10, 64(BX)
 	VMOVUPS Z10, 128(BX)
@@ -8895,21 +9437,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Z2
 	VPBROADCASTD 4(R9), Z3
 	VPBROADCASTD 4(R9), Z4
@@ -8933,16 +9475,16 @@ skip5:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns6:
-	VMOVUPS      (SI), Z15
+	VMOVUPS      (BX), Z15
 	VPANDD       Z15, Z0, Z11
 	VPSHUFB      Z11, Z1, Z11
-	VMOVUPS      64(SI), Z16
+	VMOVUPS      64(BX), Z16
 	VPANDD       Z16, Z0, Z12
 	VPSHUFB      Z12, Z1, Z12
-	VMOVUPS      128(SI), Z17
+	VMOVUPS      128(BX), Z17
 	VPANDD       Z17, Z0, Z13
 	VPSHUFB      Z13, Z1, Z13
-	VMOVUPS      192(SI), Z18
+	VMOVUPS      192(BX), Z18
 	VPANDD       Z18, Z0, Z14
 	VPSHUFB      Z14, Z1, Z14
 	VPBROADCASTD (R8), Z10
@@ -8967,16 +9509,16 @@ columns6:
 	VPDPBUSD     Z10, Z12, Z7
 	VPDPBUSD     Z10, Z13, Z8
 	VPDPBUSD     Z10, Z14, Z9
-	VMOVUPS      256(SI), Z15
+	VMOVUPS      256(BX), Z15
 	VPANDD       Z15, Z0, Z11
 	VPSHUFB      Z11, Z1, Z11
-	VMOVUPS      320(SI), Z16
+	VMOVUPS      320(BX), Z16
 	VPANDD       Z16, Z0, Z12
 	VPSHUFB      Z12, Z1, Z12
-	VMOVUPS      384(SI), Z17
+	VMOVUPS      384(BX), Z17
 	VPANDD       Z17, Z0, Z13
 	VPSHUFB      Z13, Z1, Z13
-	VMOVUPS      448(SI), Z18
+	VMOVUPS      448(BX), Z18
 	VPANDD       Z18, Z0, Z14
 	VPSHUFB      Z14, Z1, Z14
 	VPBROADCASTD 8(R8), Z10
@@ -9001,42 +9543,48 @@ columns6:
 	VPDPBUSD     Z10, Z12, Z7
 	VPDPBUSD     Z10, Z13, Z8
 	VPDPBUSD     Z10, Z14, Z9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns6
-	VPADDD       Z6, Z2, Z2
-	VPADDD       Z7, Z3, Z3
-	VPADDD       Z8, Z4, Z4
-	VPADDD       Z9, Z5, Z5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	VMOVUPS      constant6<>+0(SB), Z14
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R10
+	JG      columns6
+	VPADDD  Z6, Z2, Z2
+	VPADDD  Z7, Z3, Z3
+	VPADDD  Z8, Z4, Z4
+	VPADDD  Z9, Z5, Z5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	VMOVUPS constant6<>+0(SB), Z14
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z11
 	VMOVUPS 64(DX), Z12
 	VMOVUPS 128(DX), Z13
 	VMOVUPS 192(DX), Z14
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z10
 	VPMOVZXBD    (DX), Z11
 	VPSLLD       Format_ScaleShift+0(AX), Z11, Z11
@@ -9051,7 +9599,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
 	VPADDD       Z10, Z14, Z14
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z11, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -9072,38 +9620,52 @@ join7:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx2(SB), $16-8
+TEXT ·dotNibbleVNNIx2(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z10
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z10, (BX)
 	VMOVUPS Z10, 64(BX)
 	VMOVUPS Z10, 128(BX)
 	VMOVUPS Z10, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z10, (BX)
 	VMOVUPS Z10, 64(BX)
 	VMOVUPS Z10, 128(BX)
@@ -9113,21 +9675,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
 	VPBROADCASTD 4(R10), Z4
@@ -9157,16 +9719,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R11
 
 columns6:
-	VMOVUPS      (SI), Z15
+	VMOVUPS      (BX), Z15
 	VPANDD       Z15, Z0, Z11
 	VPSHUFB      Z11, Z1, Z11
-	VMOVUPS      64(SI), Z16
+	VMOVUPS      64(BX), Z16
 	VPANDD       Z16, Z0, Z12
 	VPSHUFB      Z12, Z1, Z12
-	VMOVUPS      128(SI), Z17
+	VMOVUPS      128(BX), Z17
 	VPANDD       Z17, Z0, Z13
 	VPSHUFB      Z13, Z1, Z13
-	VMOVUPS      192(SI), Z18
+	VMOVUPS      192(BX), Z18
 	VPANDD       Z18, Z0, Z14
 	VPSHUFB      Z14, Z1, Z14
 	VPBROADCASTD (R8), Z10
@@ -9201,16 +9763,16 @@ columns6:
 	VPDPBUSD     Z10, Z12, Z7
 	VPDPBUSD     Z10, Z13, Z8
 	VPDPBUSD     Z10, Z14, Z9
-	VMOVUPS      256(SI), Z15
+	VMOVUPS      256(BX), Z15
 	VPANDD       Z15, Z0, Z11
 	VPSHUFB      Z11, Z1, Z11
-	VMOVUPS      320(SI), Z16
+	VMOVUPS      320(BX), Z16
 	VPANDD       Z16, Z0, Z12
 	VPSHUFB      Z12, Z1, Z12
-	VMOVUPS      384(SI), Z17
+	VMOVUPS      384(BX), Z17
 	VPANDD       Z17, Z0, Z13
 	VPSHUFB      Z13, Z1, Z13
-	VMOVUPS      448(SI), Z18
+	VMOVUPS      448(BX), Z18
 	VPANDD       Z18, Z0, Z14
 	VPSHUFB      Z14, Z1, Z14
 	VPBROADCASTD 8(R8), Z10
@@ -9245,38 +9807,44 @@ columns6:
 	VPDPBUSD     Z10, Z12, Z7
 	VPDPBUSD     Z10, Z13, Z8
 	VPDPBUSD     Z10, Z14, Z9
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	VMOVUPS      constant6<>+0(SB), Z14
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	VMOVUPS constant6<>+0(SB), Z14
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z11
 	VMOVUPS 64(DX), Z12
 	VMOVUPS 128(DX), Z13
 	VMOVUPS 192(DX), Z14
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z10
 	VPMOVZXBD    (DX), Z11
 	VPSLLD       Format_ScaleShift+0(AX), Z11, Z11
@@ -9291,7 +9859,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
 	VPADDD       Z10, Z14, Z14
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z11, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -9319,9 +9887,9 @@ join7:
 	VMOVUPS      Z5, 192(DI)
 	MOVQ         Tile_OutStride+0(AX), BX
 	LEAQ         (DI)(BX*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R10)(SI*8), SI
-	VBROADCASTSS (SI), Z10
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R10)(R11*8), R11
+	VBROADCASTSS (R11), Z10
 	VFMADD213PS  (BX), Z10, Z6
 	VMOVUPS      Z6, (BX)
 	VFMADD213PS  64(BX), Z10, Z7
@@ -9333,43 +9901,57 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx3(SB), $16-8
+TEXT ·dotNibbleVNNIx3(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z14
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z14, (BX)
 	VMOVUPS Z14, 64(BX)
 	VMOVUPS Z14, 128(BX)
 	VMOVUPS Z14, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z14, (BX)
 	VMOVUPS Z14, 64(BX)
 	VMOVUPS Z14, 128(BX)
 	VMOVUPS Z14, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z14, (BX)
 	VMOVUPS Z14, 64(BX)
 	VMOVUPS Z14, 128(BX)
@@ -9379,21 +9961,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
 	VPBROADCASTD 4(R10), Z4
@@ -9432,16 +10014,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R11
 
 columns6:
-	VMOVUPS      (SI), Z19
+	VMOVUPS      (BX), Z19
 	VPANDD       Z19, Z0, Z15
 	VPSHUFB      Z15, Z1, Z15
-	VMOVUPS      64(SI), Z20
+	VMOVUPS      64(BX), Z20
 	VPANDD       Z20, Z0, Z16
 	VPSHUFB      Z16, Z1, Z16
-	VMOVUPS      128(SI), Z21
+	VMOVUPS      128(BX), Z21
 	VPANDD       Z21, Z0, Z17
 	VPSHUFB      Z17, Z1, Z17
-	VMOVUPS      192(SI), Z22
+	VMOVUPS      192(BX), Z22
 	VPANDD       Z22, Z0, Z18
 	VPSHUFB      Z18, Z1, Z18
 	VPBROADCASTD (R8), Z14
@@ -9486,16 +10068,16 @@ columns6:
 	VPDPBUSD     Z14, Z16, Z11
 	VPDPBUSD     Z14, Z17, Z12
 	VPDPBUSD     Z14, Z18, Z13
-	VMOVUPS      256(SI), Z19
+	VMOVUPS      256(BX), Z19
 	VPANDD       Z19, Z0, Z15
 	VPSHUFB      Z15, Z1, Z15
-	VMOVUPS      320(SI), Z20
+	VMOVUPS      320(BX), Z20
 	VPANDD       Z20, Z0, Z16
 	VPSHUFB      Z16, Z1, Z16
-	VMOVUPS      384(SI), Z21
+	VMOVUPS      384(BX), Z21
 	VPANDD       Z21, Z0, Z17
 	VPSHUFB      Z17, Z1, Z17
-	VMOVUPS      448(SI), Z22
+	VMOVUPS      448(BX), Z22
 	VPANDD       Z22, Z0, Z18
 	VPSHUFB      Z18, Z1, Z18
 	VPBROADCASTD 8(R8), Z14
@@ -9540,38 +10122,44 @@ columns6:
 	VPDPBUSD     Z14, Z16, Z11
 	VPDPBUSD     Z14, Z17, Z12
 	VPDPBUSD     Z14, Z18, Z13
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	VMOVUPS      constant6<>+0(SB), Z17
-	VMOVUPS      constant6<>+0(SB), Z18
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	VMOVUPS constant6<>+0(SB), Z17
+	VMOVUPS constant6<>+0(SB), Z18
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z15
 	VMOVUPS 64(DX), Z16
 	VMOVUPS 128(DX), Z17
 	VMOVUPS 192(DX), Z18
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z14
 	VPMOVZXBD    (DX), Z15
 	VPSLLD       Format_ScaleShift+0(AX), Z15, Z15
@@ -9586,7 +10174,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z18, Z18
 	VPADDD       Z14, Z18, Z18
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z15, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -9620,11 +10208,11 @@ join7:
 	VMOVUPS      Z4, 128(DI)
 	VFMADD213PS  192(DI), Z14, Z5
 	VMOVUPS      Z5, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z14
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z14
 	VFMADD213PS  (BX), Z14, Z6
 	VMOVUPS      Z6, (BX)
 	VFMADD213PS  64(BX), Z14, Z7
@@ -9633,10 +10221,10 @@ join7:
 	VMOVUPS      Z8, 128(BX)
 	VFMADD213PS  192(BX), Z14, Z9
 	VMOVUPS      Z9, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z14
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z14
 	VFMADD213PS  (BX), Z14, Z10
 	VMOVUPS      Z10, (BX)
 	VFMADD213PS  64(BX), Z14, Z11
@@ -9648,48 +10236,62 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx4(SB), $16-8
+TEXT ·dotNibbleVNNIx4(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z18
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z18, (BX)
 	VMOVUPS Z18, 64(BX)
 	VMOVUPS Z18, 128(BX)
 	VMOVUPS Z18, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z18, (BX)
 	VMOVUPS Z18, 64(BX)
 	VMOVUPS Z18, 128(BX)
 	VMOVUPS Z18, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z18, (BX)
 	VMOVUPS Z18, 64(BX)
 	VMOVUPS Z18, 128(BX)
 	VMOVUPS Z18, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z18, (BX)
 	VMOVUPS Z18, 64(BX)
 	VMOVUPS Z18, 128(BX)
@@ -9699,21 +10301,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z2
@@ -9763,16 +10365,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VMOVUPS      (SI), Z23
+	VMOVUPS      (BX), Z23
 	VPANDD       Z23, Z0, Z19
 	VPSHUFB      Z19, Z1, Z19
-	VMOVUPS      64(SI), Z24
+	VMOVUPS      64(BX), Z24
 	VPANDD       Z24, Z0, Z20
 	VPSHUFB      Z20, Z1, Z20
-	VMOVUPS      128(SI), Z25
+	VMOVUPS      128(BX), Z25
 	VPANDD       Z25, Z0, Z21
 	VPSHUFB      Z21, Z1, Z21
-	VMOVUPS      192(SI), Z26
+	VMOVUPS      192(BX), Z26
 	VPANDD       Z26, Z0, Z22
 	VPSHUFB      Z22, Z1, Z22
 	VPBROADCASTD (R8), Z18
@@ -9827,16 +10429,16 @@ columns6:
 	VPDPBUSD     Z18, Z20, Z15
 	VPDPBUSD     Z18, Z21, Z16
 	VPDPBUSD     Z18, Z22, Z17
-	VMOVUPS      256(SI), Z23
+	VMOVUPS      256(BX), Z23
 	VPANDD       Z23, Z0, Z19
 	VPSHUFB      Z19, Z1, Z19
-	VMOVUPS      320(SI), Z24
+	VMOVUPS      320(BX), Z24
 	VPANDD       Z24, Z0, Z20
 	VPSHUFB      Z20, Z1, Z20
-	VMOVUPS      384(SI), Z25
+	VMOVUPS      384(BX), Z25
 	VPANDD       Z25, Z0, Z21
 	VPSHUFB      Z21, Z1, Z21
-	VMOVUPS      448(SI), Z26
+	VMOVUPS      448(BX), Z26
 	VPANDD       Z26, Z0, Z22
 	VPSHUFB      Z22, Z1, Z22
 	VPBROADCASTD 8(R8), Z18
@@ -9891,39 +10493,45 @@ columns6:
 	VPDPBUSD     Z18, Z20, Z15
 	VPDPBUSD     Z18, Z21, Z16
 	VPDPBUSD     Z18, Z22, Z17
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	VMOVUPS      constant6<>+0(SB), Z21
-	VMOVUPS      constant6<>+0(SB), Z22
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	VMOVUPS constant6<>+0(SB), Z21
+	VMOVUPS constant6<>+0(SB), Z22
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z19
 	VMOVUPS 64(DX), Z20
 	VMOVUPS 128(DX), Z21
 	VMOVUPS 192(DX), Z22
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z18
 	VPMOVZXBD    (DX), Z19
 	VPSLLD       Format_ScaleShift+0(AX), Z19, Z19
@@ -9938,7 +10546,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z22, Z22
 	VPADDD       Z18, Z22, Z22
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z19, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -9980,11 +10588,11 @@ join7:
 	VMOVUPS      Z4, 128(DI)
 	VFMADD213PS  192(DI), Z18, Z5
 	VMOVUPS      Z5, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z18
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z18
 	VFMADD213PS  (BX), Z18, Z6
 	VMOVUPS      Z6, (BX)
 	VFMADD213PS  64(BX), Z18, Z7
@@ -9993,10 +10601,10 @@ join7:
 	VMOVUPS      Z8, 128(BX)
 	VFMADD213PS  192(BX), Z18, Z9
 	VMOVUPS      Z9, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z18
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z18
 	VFMADD213PS  (BX), Z18, Z10
 	VMOVUPS      Z10, (BX)
 	VFMADD213PS  64(BX), Z18, Z11
@@ -10005,10 +10613,10 @@ join7:
 	VMOVUPS      Z12, 128(BX)
 	VFMADD213PS  192(BX), Z18, Z13
 	VMOVUPS      Z13, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z18
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z18
 	VFMADD213PS  (BX), Z18, Z14
 	VMOVUPS      Z14, (BX)
 	VFMADD213PS  64(BX), Z18, Z15
@@ -10020,53 +10628,67 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx5(SB), $16-8
+TEXT ·dotNibbleVNNIx5(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z22
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z22, (BX)
 	VMOVUPS Z22, 64(BX)
 	VMOVUPS Z22, 128(BX)
 	VMOVUPS Z22, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z22, (BX)
 	VMOVUPS Z22, 64(BX)
 	VMOVUPS Z22, 128(BX)
 	VMOVUPS Z22, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z22, (BX)
 	VMOVUPS Z22, 64(BX)
 	VMOVUPS Z22, 128(BX)
 	VMOVUPS Z22, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z22, (BX)
 	VMOVUPS Z22, 64(BX)
 	VMOVUPS Z22, 128(BX)
 	VMOVUPS Z22, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z22, (BX)
 	VMOVUPS Z22, 64(BX)
 	VMOVUPS Z22, 128(BX)
@@ -10076,21 +10698,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z2
@@ -10149,13 +10771,13 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VPANDD       (SI), Z0, Z23
+	VPANDD       (BX), Z0, Z23
 	VPSHUFB      Z23, Z1, Z23
-	VPANDD       64(SI), Z0, Z24
+	VPANDD       64(BX), Z0, Z24
 	VPSHUFB      Z24, Z1, Z24
-	VPANDD       128(SI), Z0, Z25
+	VPANDD       128(BX), Z0, Z25
 	VPSHUFB      Z25, Z1, Z25
-	VPANDD       192(SI), Z0, Z26
+	VPANDD       192(BX), Z0, Z26
 	VPSHUFB      Z26, Z1, Z26
 	VPBROADCASTD (R8), Z22
 	VPDPBUSD     Z22, Z23, Z2
@@ -10182,16 +10804,16 @@ columns6:
 	VPDPBUSD     Z22, Z24, Z19
 	VPDPBUSD     Z22, Z25, Z20
 	VPDPBUSD     Z22, Z26, Z21
-	VPSRLW       $0x04, (SI), Z23
+	VPSRLW       $0x04, (BX), Z23
 	VPANDD       Z23, Z0, Z23
 	VPSHUFB      Z23, Z1, Z23
-	VPSRLW       $0x04, 64(SI), Z24
+	VPSRLW       $0x04, 64(BX), Z24
 	VPANDD       Z24, Z0, Z24
 	VPSHUFB      Z24, Z1, Z24
-	VPSRLW       $0x04, 128(SI), Z25
+	VPSRLW       $0x04, 128(BX), Z25
 	VPANDD       Z25, Z0, Z25
 	VPSHUFB      Z25, Z1, Z25
-	VPSRLW       $0x04, 192(SI), Z26
+	VPSRLW       $0x04, 192(BX), Z26
 	VPANDD       Z26, Z0, Z26
 	VPSHUFB      Z26, Z1, Z26
 	VPBROADCASTD 4(R8), Z22
@@ -10219,13 +10841,13 @@ columns6:
 	VPDPBUSD     Z22, Z24, Z19
 	VPDPBUSD     Z22, Z25, Z20
 	VPDPBUSD     Z22, Z26, Z21
-	VPANDD       256(SI), Z0, Z23
+	VPANDD       256(BX), Z0, Z23
 	VPSHUFB      Z23, Z1, Z23
-	VPANDD       320(SI), Z0, Z24
+	VPANDD       320(BX), Z0, Z24
 	VPSHUFB      Z24, Z1, Z24
-	VPANDD       384(SI), Z0, Z25
+	VPANDD       384(BX), Z0, Z25
 	VPSHUFB      Z25, Z1, Z25
-	VPANDD       448(SI), Z0, Z26
+	VPANDD       448(BX), Z0, Z26
 	VPSHUFB      Z26, Z1, Z26
 	VPBROADCASTD 8(R8), Z22
 	VPDPBUSD     Z22, Z23, Z2
@@ -10252,16 +10874,16 @@ columns6:
 	VPDPBUSD     Z22, Z24, Z19
 	VPDPBUSD     Z22, Z25, Z20
 	VPDPBUSD     Z22, Z26, Z21
-	VPSRLW       $0x04, 256(SI), Z23
+	VPSRLW       $0x04, 256(BX), Z23
 	VPANDD       Z23, Z0, Z23
 	VPSHUFB      Z23, Z1, Z23
-	VPSRLW       $0x04, 320(SI), Z24
+	VPSRLW       $0x04, 320(BX), Z24
 	VPANDD       Z24, Z0, Z24
 	VPSHUFB      Z24, Z1, Z24
-	VPSRLW       $0x04, 384(SI), Z25
+	VPSRLW       $0x04, 384(BX), Z25
 	VPANDD       Z25, Z0, Z25
 	VPSHUFB      Z25, Z1, Z25
-	VPSRLW       $0x04, 448(SI), Z26
+	VPSRLW       $0x04, 448(BX), Z26
 	VPANDD       Z26, Z0, Z26
 	VPSHUFB      Z26, Z1, Z26
 	VPBROADCASTD 12(R8), Z22
@@ -10289,39 +10911,45 @@ columns6:
 	VPDPBUSD     Z22, Z24, Z19
 	VPDPBUSD     Z22, Z25, Z20
 	VPDPBUSD     Z22, Z26, Z21
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	VMOVUPS      constant6<>+0(SB), Z25
-	VMOVUPS      constant6<>+0(SB), Z26
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	VMOVUPS constant6<>+0(SB), Z25
+	VMOVUPS constant6<>+0(SB), Z26
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z23
 	VMOVUPS 64(DX), Z24
 	VMOVUPS 128(DX), Z25
 	VMOVUPS 192(DX), Z26
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z22
 	VPMOVZXBD    (DX), Z23
 	VPSLLD       Format_ScaleShift+0(AX), Z23, Z23
@@ -10336,7 +10964,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z26, Z26
 	VPADDD       Z22, Z26, Z26
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z23, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -10386,11 +11014,11 @@ join7:
 	VMOVUPS      Z4, 128(DI)
 	VFMADD213PS  192(DI), Z22, Z5
 	VMOVUPS      Z5, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z22
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z22
 	VFMADD213PS  (BX), Z22, Z6
 	VMOVUPS      Z6, (BX)
 	VFMADD213PS  64(BX), Z22, Z7
@@ -10399,10 +11027,10 @@ join7:
 	VMOVUPS      Z8, 128(BX)
 	VFMADD213PS  192(BX), Z22, Z9
 	VMOVUPS      Z9, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z22
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z22
 	VFMADD213PS  (BX), Z22, Z10
 	VMOVUPS      Z10, (BX)
 	VFMADD213PS  64(BX), Z22, Z11
@@ -10411,10 +11039,10 @@ join7:
 	VMOVUPS      Z12, 128(BX)
 	VFMADD213PS  192(BX), Z22, Z13
 	VMOVUPS      Z13, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z22
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z22
 	VFMADD213PS  (BX), Z22, Z14
 	VMOVUPS      Z14, (BX)
 	VFMADD213PS  64(BX), Z22, Z15
@@ -10423,10 +11051,10 @@ join7:
 	VMOVUPS      Z16, 128(BX)
 	VFMADD213PS  192(BX), Z22, Z17
 	VMOVUPS      Z17, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z22
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z22
 	VFMADD213PS  (BX), Z22, Z18
 	VMOVUPS      Z18, (BX)
 	VFMADD213PS  64(BX), Z22, Z19
@@ -10438,58 +11066,72 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVNNIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotNibbleVNNIx6(SB), $16-8
+TEXT ·dotNibbleVNNIx6(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z26
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
 	VMOVUPS Z26, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
 	VMOVUPS Z26, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
 	VMOVUPS Z26, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
 	VMOVUPS Z26, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
 	VMOVUPS Z26, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z26, (BX)
 	VMOVUPS Z26, 64(BX)
 	VMOVUPS Z26, 128(BX)
@@ -10499,21 +11141,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z2
@@ -10581,13 +11223,13 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VPANDD       (SI), Z0, Z27
+	VPANDD       (BX), Z0, Z27
 	VPSHUFB      Z27, Z1, Z27
-	VPANDD       64(SI), Z0, Z28
+	VPANDD       64(BX), Z0, Z28
 	VPSHUFB      Z28, Z1, Z28
-	VPANDD       128(SI), Z0, Z29
+	VPANDD       128(BX), Z0, Z29
 	VPSHUFB      Z29, Z1, Z29
-	VPANDD       192(SI), Z0, Z30
+	VPANDD       192(BX), Z0, Z30
 	VPSHUFB      Z30, Z1, Z30
 	VPBROADCASTD (R8), Z26
 	VPDPBUSD     Z26, Z27, Z2
@@ -10619,16 +11261,16 @@ columns6:
 	VPDPBUSD     Z26, Z28, Z23
 	VPDPBUSD     Z26, Z29, Z24
 	VPDPBUSD     Z26, Z30, Z25
-	VPSRLW       $0x04, (SI), Z27
+	VPSRLW       $0x04, (BX), Z27
 	VPANDD       Z27, Z0, Z27
 	VPSHUFB      Z27, Z1, Z27
-	VPSRLW       $0x04, 64(SI), Z28
+	VPSRLW       $0x04, 64(BX), Z28
 	VPANDD       Z28, Z0, Z28
 	VPSHUFB      Z28, Z1, Z28
-	VPSRLW       $0x04, 128(SI), Z29
+	VPSRLW       $0x04, 128(BX), Z29
 	VPANDD       Z29, Z0, Z29
 	VPSHUFB      Z29, Z1, Z29
-	VPSRLW       $0x04, 192(SI), Z30
+	VPSRLW       $0x04, 192(BX), Z30
 	VPANDD       Z30, Z0, Z30
 	VPSHUFB      Z30, Z1, Z30
 	VPBROADCASTD 4(R8), Z26
@@ -10661,13 +11303,13 @@ columns6:
 	VPDPBUSD     Z26, Z28, Z23
 	VPDPBUSD     Z26, Z29, Z24
 	VPDPBUSD     Z26, Z30, Z25
-	VPANDD       256(SI), Z0, Z27
+	VPANDD       256(BX), Z0, Z27
 	VPSHUFB      Z27, Z1, Z27
-	VPANDD       320(SI), Z0, Z28
+	VPANDD       320(BX), Z0, Z28
 	VPSHUFB      Z28, Z1, Z28
-	VPANDD       384(SI), Z0, Z29
+	VPANDD       384(BX), Z0, Z29
 	VPSHUFB      Z29, Z1, Z29
-	VPANDD       448(SI), Z0, Z30
+	VPANDD       448(BX), Z0, Z30
 	VPSHUFB      Z30, Z1, Z30
 	VPBROADCASTD 8(R8), Z26
 	VPDPBUSD     Z26, Z27, Z2
@@ -10699,16 +11341,16 @@ columns6:
 	VPDPBUSD     Z26, Z28, Z23
 	VPDPBUSD     Z26, Z29, Z24
 	VPDPBUSD     Z26, Z30, Z25
-	VPSRLW       $0x04, 256(SI), Z27
+	VPSRLW       $0x04, 256(BX), Z27
 	VPANDD       Z27, Z0, Z27
 	VPSHUFB      Z27, Z1, Z27
-	VPSRLW       $0x04, 320(SI), Z28
+	VPSRLW       $0x04, 320(BX), Z28
 	VPANDD       Z28, Z0, Z28
 	VPSHUFB      Z28, Z1, Z28
-	VPSRLW       $0x04, 384(SI), Z29
+	VPSRLW       $0x04, 384(BX), Z29
 	VPANDD       Z29, Z0, Z29
 	VPSHUFB      Z29, Z1, Z29
-	VPSRLW       $0x04, 448(SI), Z30
+	VPSRLW       $0x04, 448(BX), Z30
 	VPANDD       Z30, Z0, Z30
 	VPSHUFB      Z30, Z1, Z30
 	VPBROADCASTD 12(R8), Z26
@@ -10741,39 +11383,45 @@ columns6:
 	VPDPBUSD     Z26, Z28, Z23
 	VPDPBUSD     Z26, Z29, Z24
 	VPDPBUSD     Z26, Z30, Z25
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	VMOVUPS      constant6<>+0(SB), Z29
-	VMOVUPS      constant6<>+0(SB), Z30
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	VMOVUPS constant6<>+0(SB), Z29
+	VMOVUPS constant6<>+0(SB), Z30
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z27
 	VMOVUPS 64(DX), Z28
 	VMOVUPS 128(DX), Z29
 	VMOVUPS 192(DX), Z30
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z26
 	VPMOVZXBD    (DX), Z27
 	VPSLLD       Format_ScaleShift+0(AX), Z27, Z27
@@ -10788,7 +11436,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z30, Z30
 	VPADDD       Z26, Z30, Z30
 
-join7:
+join8:
 	VCVTDQ2PS    Z2, Z2
 	VMULPS       Z27, Z2, Z2
 	VCVTDQ2PS    Z3, Z3
@@ -10846,11 +11494,11 @@ join7:
 	VMOVUPS      Z4, 128(DI)
 	VFMADD213PS  192(DI), Z26, Z5
 	VMOVUPS      Z5, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z26
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z26
 	VFMADD213PS  (BX), Z26, Z6
 	VMOVUPS      Z6, (BX)
 	VFMADD213PS  64(BX), Z26, Z7
@@ -10859,10 +11507,10 @@ join7:
 	VMOVUPS      Z8, 128(BX)
 	VFMADD213PS  192(BX), Z26, Z9
 	VMOVUPS      Z9, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z26
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z26
 	VFMADD213PS  (BX), Z26, Z10
 	VMOVUPS      Z10, (BX)
 	VFMADD213PS  64(BX), Z26, Z11
@@ -10871,10 +11519,10 @@ join7:
 	VMOVUPS      Z12, 128(BX)
 	VFMADD213PS  192(BX), Z26, Z13
 	VMOVUPS      Z13, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z26
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z26
 	VFMADD213PS  (BX), Z26, Z14
 	VMOVUPS      Z14, (BX)
 	VFMADD213PS  64(BX), Z26, Z15
@@ -10883,10 +11531,10 @@ join7:
 	VMOVUPS      Z16, 128(BX)
 	VFMADD213PS  192(BX), Z26, Z17
 	VMOVUPS      Z17, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z26
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z26
 	VFMADD213PS  (BX), Z26, Z18
 	VMOVUPS      Z18, (BX)
 	VFMADD213PS  64(BX), Z26, Z19
@@ -10895,10 +11543,10 @@ join7:
 	VMOVUPS      Z20, 128(BX)
 	VFMADD213PS  192(BX), Z26, Z21
 	VMOVUPS      Z21, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z26
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z26
 	VFMADD213PS  (BX), Z26, Z22
 	VMOVUPS      Z22, (BX)
 	VFMADD213PS  64(BX), Z26, Z23
@@ -10910,30 +11558,44 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx1(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx1(SB), $16-8
+TEXT ·dotInt8VNNIx1(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z8
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
@@ -10943,21 +11605,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Z0
 	VPBROADCASTD 4(R9), Z1
 	VPBROADCASTD 4(R9), Z2
@@ -10969,86 +11631,92 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z9
-	VMOVUPS      64(SI), Z10
-	VMOVUPS      128(SI), Z11
-	VMOVUPS      192(SI), Z12
+	VMOVUPS      (BX), Z9
+	VMOVUPS      64(BX), Z10
+	VMOVUPS      128(BX), Z11
+	VMOVUPS      192(BX), Z12
 	VPBROADCASTD (R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
 	VPDPBUSD     Z8, Z11, Z2
 	VPDPBUSD     Z8, Z12, Z3
-	VMOVUPS      256(SI), Z9
-	VMOVUPS      320(SI), Z10
-	VMOVUPS      384(SI), Z11
-	VMOVUPS      448(SI), Z12
+	VMOVUPS      256(BX), Z9
+	VMOVUPS      320(BX), Z10
+	VMOVUPS      384(BX), Z11
+	VMOVUPS      448(BX), Z12
 	VPBROADCASTD 4(R8), Z8
 	VPDPBUSD     Z8, Z9, Z4
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	VMOVUPS      512(SI), Z9
-	VMOVUPS      576(SI), Z10
-	VMOVUPS      640(SI), Z11
-	VMOVUPS      704(SI), Z12
+	VMOVUPS      512(BX), Z9
+	VMOVUPS      576(BX), Z10
+	VMOVUPS      640(BX), Z11
+	VMOVUPS      704(BX), Z12
 	VPBROADCASTD 8(R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
 	VPDPBUSD     Z8, Z11, Z2
 	VPDPBUSD     Z8, Z12, Z3
-	VMOVUPS      768(SI), Z9
-	VMOVUPS      832(SI), Z10
-	VMOVUPS      896(SI), Z11
-	VMOVUPS      960(SI), Z12
+	VMOVUPS      768(BX), Z9
+	VMOVUPS      832(BX), Z10
+	VMOVUPS      896(BX), Z11
+	VMOVUPS      960(BX), Z12
 	VPBROADCASTD 12(R8), Z8
 	VPDPBUSD     Z8, Z9, Z4
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns5
-	VPADDD       Z4, Z0, Z0
-	VPADDD       Z5, Z1, Z1
-	VPADDD       Z6, Z2, Z2
-	VPADDD       Z7, Z3, Z3
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R10
+	JG      columns5
+	VPADDD  Z4, Z0, Z0
+	VPADDD  Z5, Z1, Z1
+	VPADDD  Z6, Z2, Z2
+	VPADDD  Z7, Z3, Z3
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z9
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z9
 	VMOVUPS 64(DX), Z10
 	VMOVUPS 128(DX), Z11
 	VMOVUPS 192(DX), Z12
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z8
 	VPMOVZXBD    (DX), Z9
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
@@ -11063,7 +11731,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z12, Z12
 	VPADDD       Z8, Z12, Z12
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z9, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -11084,36 +11752,50 @@ join6:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx2(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx2(SB), $16-8
+TEXT ·dotInt8VNNIx2(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_XStride+0(AX), R9
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z8
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
 	VMOVUPS Z8, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
@@ -11123,21 +11805,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z0
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
@@ -11151,10 +11833,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z9
-	VMOVUPS      64(SI), Z10
-	VMOVUPS      128(SI), Z11
-	VMOVUPS      192(SI), Z12
+	VMOVUPS      (BX), Z9
+	VMOVUPS      64(BX), Z10
+	VMOVUPS      128(BX), Z11
+	VMOVUPS      192(BX), Z12
 	VPBROADCASTD (R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
@@ -11165,10 +11847,10 @@ columns5:
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	VMOVUPS      256(SI), Z9
-	VMOVUPS      320(SI), Z10
-	VMOVUPS      384(SI), Z11
-	VMOVUPS      448(SI), Z12
+	VMOVUPS      256(BX), Z9
+	VMOVUPS      320(BX), Z10
+	VMOVUPS      384(BX), Z11
+	VMOVUPS      448(BX), Z12
 	VPBROADCASTD 4(R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
@@ -11179,10 +11861,10 @@ columns5:
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	VMOVUPS      512(SI), Z9
-	VMOVUPS      576(SI), Z10
-	VMOVUPS      640(SI), Z11
-	VMOVUPS      704(SI), Z12
+	VMOVUPS      512(BX), Z9
+	VMOVUPS      576(BX), Z10
+	VMOVUPS      640(BX), Z11
+	VMOVUPS      704(BX), Z12
 	VPBROADCASTD 8(R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
@@ -11193,10 +11875,10 @@ columns5:
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	VMOVUPS      768(SI), Z9
-	VMOVUPS      832(SI), Z10
-	VMOVUPS      896(SI), Z11
-	VMOVUPS      960(SI), Z12
+	VMOVUPS      768(BX), Z9
+	VMOVUPS      832(BX), Z10
+	VMOVUPS      896(BX), Z11
+	VMOVUPS      960(BX), Z12
 	VPBROADCASTD 12(R8), Z8
 	VPDPBUSD     Z8, Z9, Z0
 	VPDPBUSD     Z8, Z10, Z1
@@ -11207,46 +11889,52 @@ columns5:
 	VPDPBUSD     Z8, Z10, Z5
 	VPDPBUSD     Z8, Z11, Z6
 	VPDPBUSD     Z8, Z12, Z7
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z9
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z9
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z9
 	VMOVUPS 64(DX), Z10
 	VMOVUPS 128(DX), Z11
 	VMOVUPS 192(DX), Z12
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z8
 	VPMOVZXBD    (DX), Z9
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
@@ -11261,7 +11949,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z12, Z12
 	VPADDD       Z8, Z12, Z12
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z9, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -11289,9 +11977,9 @@ join6:
 	VMOVUPS      Z3, 192(DI)
 	MOVQ         Tile_OutStride+0(AX), BX
 	LEAQ         (DI)(BX*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R10)(SI*8), SI
-	VBROADCASTSS (SI), Z8
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R10)(R11*8), R11
+	VBROADCASTSS (R11), Z8
 	VFMADD213PS  (BX), Z8, Z4
 	VMOVUPS      Z4, (BX)
 	VFMADD213PS  64(BX), Z8, Z5
@@ -11303,41 +11991,55 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx3(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx3(SB), $16-8
+TEXT ·dotInt8VNNIx3(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_XStride+0(AX), R9
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z12
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
 	VMOVUPS Z12, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
 	VMOVUPS Z12, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
@@ -11347,21 +12049,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z0
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
@@ -11380,10 +12082,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z13
-	VMOVUPS      64(SI), Z14
-	VMOVUPS      128(SI), Z15
-	VMOVUPS      192(SI), Z16
+	VMOVUPS      (BX), Z13
+	VMOVUPS      64(BX), Z14
+	VMOVUPS      128(BX), Z15
+	VMOVUPS      192(BX), Z16
 	VPBROADCASTD (R8), Z12
 	VPDPBUSD     Z12, Z13, Z0
 	VPDPBUSD     Z12, Z14, Z1
@@ -11399,10 +12101,10 @@ columns5:
 	VPDPBUSD     Z12, Z14, Z9
 	VPDPBUSD     Z12, Z15, Z10
 	VPDPBUSD     Z12, Z16, Z11
-	VMOVUPS      256(SI), Z13
-	VMOVUPS      320(SI), Z14
-	VMOVUPS      384(SI), Z15
-	VMOVUPS      448(SI), Z16
+	VMOVUPS      256(BX), Z13
+	VMOVUPS      320(BX), Z14
+	VMOVUPS      384(BX), Z15
+	VMOVUPS      448(BX), Z16
 	VPBROADCASTD 4(R8), Z12
 	VPDPBUSD     Z12, Z13, Z0
 	VPDPBUSD     Z12, Z14, Z1
@@ -11418,10 +12120,10 @@ columns5:
 	VPDPBUSD     Z12, Z14, Z9
 	VPDPBUSD     Z12, Z15, Z10
 	VPDPBUSD     Z12, Z16, Z11
-	VMOVUPS      512(SI), Z13
-	VMOVUPS      576(SI), Z14
-	VMOVUPS      640(SI), Z15
-	VMOVUPS      704(SI), Z16
+	VMOVUPS      512(BX), Z13
+	VMOVUPS      576(BX), Z14
+	VMOVUPS      640(BX), Z15
+	VMOVUPS      704(BX), Z16
 	VPBROADCASTD 8(R8), Z12
 	VPDPBUSD     Z12, Z13, Z0
 	VPDPBUSD     Z12, Z14, Z1
@@ -11437,10 +12139,10 @@ columns5:
 	VPDPBUSD     Z12, Z14, Z9
 	VPDPBUSD     Z12, Z15, Z10
 	VPDPBUSD     Z12, Z16, Z11
-	VMOVUPS      768(SI), Z13
-	VMOVUPS      832(SI), Z14
-	VMOVUPS      896(SI), Z15
-	VMOVUPS      960(SI), Z16
+	VMOVUPS      768(BX), Z13
+	VMOVUPS      832(BX), Z14
+	VMOVUPS      896(BX), Z15
+	VMOVUPS      960(BX), Z16
 	VPBROADCASTD 12(R8), Z12
 	VPDPBUSD     Z12, Z13, Z0
 	VPDPBUSD     Z12, Z14, Z1
@@ -11456,46 +12158,52 @@ columns5:
 	VPDPBUSD     Z12, Z14, Z9
 	VPDPBUSD     Z12, Z15, Z10
 	VPDPBUSD     Z12, Z16, Z11
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z13
-	VMOVUPS      constant6<>+0(SB), Z14
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z13
+	VMOVUPS constant6<>+0(SB), Z14
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z13
 	VMOVUPS 64(DX), Z14
 	VMOVUPS 128(DX), Z15
 	VMOVUPS 192(DX), Z16
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z12
 	VPMOVZXBD    (DX), Z13
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
@@ -11510,7 +12218,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z16, Z16
 	VPADDD       Z12, Z16, Z16
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z13, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -11544,11 +12252,11 @@ join6:
 	VMOVUPS      Z2, 128(DI)
 	VFMADD213PS  192(DI), Z12, Z3
 	VMOVUPS      Z3, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z12
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z12
 	VFMADD213PS  (BX), Z12, Z4
 	VMOVUPS      Z4, (BX)
 	VFMADD213PS  64(BX), Z12, Z5
@@ -11557,10 +12265,10 @@ join6:
 	VMOVUPS      Z6, 128(BX)
 	VFMADD213PS  192(BX), Z12, Z7
 	VMOVUPS      Z7, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z12
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z12
 	VFMADD213PS  (BX), Z12, Z8
 	VMOVUPS      Z8, (BX)
 	VFMADD213PS  64(BX), Z12, Z9
@@ -11572,46 +12280,60 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx4(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx4(SB), $16-8
+TEXT ·dotInt8VNNIx4(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_XStride+0(AX), R9
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z16
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
@@ -11621,21 +12343,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z0
@@ -11661,10 +12383,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z17
-	VMOVUPS      64(SI), Z18
-	VMOVUPS      128(SI), Z19
-	VMOVUPS      192(SI), Z20
+	VMOVUPS      (BX), Z17
+	VMOVUPS      64(BX), Z18
+	VMOVUPS      128(BX), Z19
+	VMOVUPS      192(BX), Z20
 	VPBROADCASTD (R8), Z16
 	VPDPBUSD     Z16, Z17, Z0
 	VPDPBUSD     Z16, Z18, Z1
@@ -11685,10 +12407,10 @@ columns5:
 	VPDPBUSD     Z16, Z18, Z13
 	VPDPBUSD     Z16, Z19, Z14
 	VPDPBUSD     Z16, Z20, Z15
-	VMOVUPS      256(SI), Z17
-	VMOVUPS      320(SI), Z18
-	VMOVUPS      384(SI), Z19
-	VMOVUPS      448(SI), Z20
+	VMOVUPS      256(BX), Z17
+	VMOVUPS      320(BX), Z18
+	VMOVUPS      384(BX), Z19
+	VMOVUPS      448(BX), Z20
 	VPBROADCASTD 4(R8), Z16
 	VPDPBUSD     Z16, Z17, Z0
 	VPDPBUSD     Z16, Z18, Z1
@@ -11709,10 +12431,10 @@ columns5:
 	VPDPBUSD     Z16, Z18, Z13
 	VPDPBUSD     Z16, Z19, Z14
 	VPDPBUSD     Z16, Z20, Z15
-	VMOVUPS      512(SI), Z17
-	VMOVUPS      576(SI), Z18
-	VMOVUPS      640(SI), Z19
-	VMOVUPS      704(SI), Z20
+	VMOVUPS      512(BX), Z17
+	VMOVUPS      576(BX), Z18
+	VMOVUPS      640(BX), Z19
+	VMOVUPS      704(BX), Z20
 	VPBROADCASTD 8(R8), Z16
 	VPDPBUSD     Z16, Z17, Z0
 	VPDPBUSD     Z16, Z18, Z1
@@ -11733,10 +12455,10 @@ columns5:
 	VPDPBUSD     Z16, Z18, Z13
 	VPDPBUSD     Z16, Z19, Z14
 	VPDPBUSD     Z16, Z20, Z15
-	VMOVUPS      768(SI), Z17
-	VMOVUPS      832(SI), Z18
-	VMOVUPS      896(SI), Z19
-	VMOVUPS      960(SI), Z20
+	VMOVUPS      768(BX), Z17
+	VMOVUPS      832(BX), Z18
+	VMOVUPS      896(BX), Z19
+	VMOVUPS      960(BX), Z20
 	VPBROADCASTD 12(R8), Z16
 	VPDPBUSD     Z16, Z17, Z0
 	VPDPBUSD     Z16, Z18, Z1
@@ -11757,47 +12479,53 @@ columns5:
 	VPDPBUSD     Z16, Z18, Z13
 	VPDPBUSD     Z16, Z19, Z14
 	VPDPBUSD     Z16, Z20, Z15
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z17
-	VMOVUPS      constant6<>+0(SB), Z18
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z17
+	VMOVUPS constant6<>+0(SB), Z18
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z17
 	VMOVUPS 64(DX), Z18
 	VMOVUPS 128(DX), Z19
 	VMOVUPS 192(DX), Z20
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z16
 	VPMOVZXBD    (DX), Z17
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
@@ -11812,7 +12540,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z20, Z20
 	VPADDD       Z16, Z20, Z20
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z17, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -11854,11 +12582,11 @@ join6:
 	VMOVUPS      Z2, 128(DI)
 	VFMADD213PS  192(DI), Z16, Z3
 	VMOVUPS      Z3, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z16
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z16
 	VFMADD213PS  (BX), Z16, Z4
 	VMOVUPS      Z4, (BX)
 	VFMADD213PS  64(BX), Z16, Z5
@@ -11867,10 +12595,10 @@ join6:
 	VMOVUPS      Z6, 128(BX)
 	VFMADD213PS  192(BX), Z16, Z7
 	VMOVUPS      Z7, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z16
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z16
 	VFMADD213PS  (BX), Z16, Z8
 	VMOVUPS      Z8, (BX)
 	VFMADD213PS  64(BX), Z16, Z9
@@ -11879,10 +12607,10 @@ join6:
 	VMOVUPS      Z10, 128(BX)
 	VFMADD213PS  192(BX), Z16, Z11
 	VMOVUPS      Z11, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z16
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z16
 	VFMADD213PS  (BX), Z16, Z12
 	VMOVUPS      Z12, (BX)
 	VFMADD213PS  64(BX), Z16, Z13
@@ -11894,51 +12622,65 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx5(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx5(SB), $16-8
+TEXT ·dotInt8VNNIx5(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_XStride+0(AX), R9
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z20
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
@@ -11948,21 +12690,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z0
@@ -11993,10 +12735,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z21
-	VMOVUPS      64(SI), Z22
-	VMOVUPS      128(SI), Z23
-	VMOVUPS      192(SI), Z24
+	VMOVUPS      (BX), Z21
+	VMOVUPS      64(BX), Z22
+	VMOVUPS      128(BX), Z23
+	VMOVUPS      192(BX), Z24
 	VPBROADCASTD (R8), Z20
 	VPDPBUSD     Z20, Z21, Z0
 	VPDPBUSD     Z20, Z22, Z1
@@ -12022,10 +12764,10 @@ columns5:
 	VPDPBUSD     Z20, Z22, Z17
 	VPDPBUSD     Z20, Z23, Z18
 	VPDPBUSD     Z20, Z24, Z19
-	VMOVUPS      256(SI), Z21
-	VMOVUPS      320(SI), Z22
-	VMOVUPS      384(SI), Z23
-	VMOVUPS      448(SI), Z24
+	VMOVUPS      256(BX), Z21
+	VMOVUPS      320(BX), Z22
+	VMOVUPS      384(BX), Z23
+	VMOVUPS      448(BX), Z24
 	VPBROADCASTD 4(R8), Z20
 	VPDPBUSD     Z20, Z21, Z0
 	VPDPBUSD     Z20, Z22, Z1
@@ -12051,10 +12793,10 @@ columns5:
 	VPDPBUSD     Z20, Z22, Z17
 	VPDPBUSD     Z20, Z23, Z18
 	VPDPBUSD     Z20, Z24, Z19
-	VMOVUPS      512(SI), Z21
-	VMOVUPS      576(SI), Z22
-	VMOVUPS      640(SI), Z23
-	VMOVUPS      704(SI), Z24
+	VMOVUPS      512(BX), Z21
+	VMOVUPS      576(BX), Z22
+	VMOVUPS      640(BX), Z23
+	VMOVUPS      704(BX), Z24
 	VPBROADCASTD 8(R8), Z20
 	VPDPBUSD     Z20, Z21, Z0
 	VPDPBUSD     Z20, Z22, Z1
@@ -12080,10 +12822,10 @@ columns5:
 	VPDPBUSD     Z20, Z22, Z17
 	VPDPBUSD     Z20, Z23, Z18
 	VPDPBUSD     Z20, Z24, Z19
-	VMOVUPS      768(SI), Z21
-	VMOVUPS      832(SI), Z22
-	VMOVUPS      896(SI), Z23
-	VMOVUPS      960(SI), Z24
+	VMOVUPS      768(BX), Z21
+	VMOVUPS      832(BX), Z22
+	VMOVUPS      896(BX), Z23
+	VMOVUPS      960(BX), Z24
 	VPBROADCASTD 12(R8), Z20
 	VPDPBUSD     Z20, Z21, Z0
 	VPDPBUSD     Z20, Z22, Z1
@@ -12109,47 +12851,53 @@ columns5:
 	VPDPBUSD     Z20, Z22, Z17
 	VPDPBUSD     Z20, Z23, Z18
 	VPDPBUSD     Z20, Z24, Z19
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z21
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z21
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z21
 	VMOVUPS 64(DX), Z22
 	VMOVUPS 128(DX), Z23
 	VMOVUPS 192(DX), Z24
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z20
 	VPMOVZXBD    (DX), Z21
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
@@ -12164,7 +12912,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z24, Z24
 	VPADDD       Z20, Z24, Z24
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z21, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -12214,11 +12962,11 @@ join6:
 	VMOVUPS      Z2, 128(DI)
 	VFMADD213PS  192(DI), Z20, Z3
 	VMOVUPS      Z3, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z20
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z20
 	VFMADD213PS  (BX), Z20, Z4
 	VMOVUPS      Z4, (BX)
 	VFMADD213PS  64(BX), Z20, Z5
@@ -12227,10 +12975,10 @@ join6:
 	VMOVUPS      Z6, 128(BX)
 	VFMADD213PS  192(BX), Z20, Z7
 	VMOVUPS      Z7, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z20
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z20
 	VFMADD213PS  (BX), Z20, Z8
 	VMOVUPS      Z8, (BX)
 	VFMADD213PS  64(BX), Z20, Z9
@@ -12239,10 +12987,10 @@ join6:
 	VMOVUPS      Z10, 128(BX)
 	VFMADD213PS  192(BX), Z20, Z11
 	VMOVUPS      Z11, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z20
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z20
 	VFMADD213PS  (BX), Z20, Z12
 	VMOVUPS      Z12, (BX)
 	VFMADD213PS  64(BX), Z20, Z13
@@ -12251,10 +12999,10 @@ join6:
 	VMOVUPS      Z14, 128(BX)
 	VFMADD213PS  192(BX), Z20, Z15
 	VMOVUPS      Z15, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z20
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z20
 	VFMADD213PS  (BX), Z20, Z16
 	VMOVUPS      Z16, (BX)
 	VFMADD213PS  64(BX), Z20, Z17
@@ -12266,56 +13014,70 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotInt8VNNIx6(t *Tile)
 // Requires: AVX, AVX512F, AVX512VNNI, MMX+
-TEXT ·dotInt8VNNIx6(SB), $16-8
+TEXT ·dotInt8VNNIx6(SB), $32-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
 	MOVQ Tile_Out+0(AX), DI
 	MOVQ Tile_XStride+0(AX), R9
 	MOVQ Tile_Panels+0(AX), BX
-	MOVQ BX, (SP)
+	MOVQ BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z24
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
 	VMOVUPS Z24, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
 	VMOVUPS Z24, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
 	VMOVUPS Z24, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
 	VMOVUPS Z24, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
 	VMOVUPS Z24, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z24, (BX)
 	VMOVUPS Z24, 64(BX)
 	VMOVUPS Z24, 128(BX)
@@ -12325,21 +13087,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z0
@@ -12375,10 +13137,10 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R12
 
 columns5:
-	VMOVUPS      (SI), Z25
-	VMOVUPS      64(SI), Z26
-	VMOVUPS      128(SI), Z27
-	VMOVUPS      192(SI), Z28
+	VMOVUPS      (BX), Z25
+	VMOVUPS      64(BX), Z26
+	VMOVUPS      128(BX), Z27
+	VMOVUPS      192(BX), Z28
 	VPBROADCASTD (R8), Z24
 	VPDPBUSD     Z24, Z25, Z0
 	VPDPBUSD     Z24, Z26, Z1
@@ -12409,10 +13171,10 @@ columns5:
 	VPDPBUSD     Z24, Z26, Z21
 	VPDPBUSD     Z24, Z27, Z22
 	VPDPBUSD     Z24, Z28, Z23
-	VMOVUPS      256(SI), Z25
-	VMOVUPS      320(SI), Z26
-	VMOVUPS      384(SI), Z27
-	VMOVUPS      448(SI), Z28
+	VMOVUPS      256(BX), Z25
+	VMOVUPS      320(BX), Z26
+	VMOVUPS      384(BX), Z27
+	VMOVUPS      448(BX), Z28
 	VPBROADCASTD 4(R8), Z24
 	VPDPBUSD     Z24, Z25, Z0
 	VPDPBUSD     Z24, Z26, Z1
@@ -12443,10 +13205,10 @@ columns5:
 	VPDPBUSD     Z24, Z26, Z21
 	VPDPBUSD     Z24, Z27, Z22
 	VPDPBUSD     Z24, Z28, Z23
-	VMOVUPS      512(SI), Z25
-	VMOVUPS      576(SI), Z26
-	VMOVUPS      640(SI), Z27
-	VMOVUPS      704(SI), Z28
+	VMOVUPS      512(BX), Z25
+	VMOVUPS      576(BX), Z26
+	VMOVUPS      640(BX), Z27
+	VMOVUPS      704(BX), Z28
 	VPBROADCASTD 8(R8), Z24
 	VPDPBUSD     Z24, Z25, Z0
 	VPDPBUSD     Z24, Z26, Z1
@@ -12477,10 +13239,10 @@ columns5:
 	VPDPBUSD     Z24, Z26, Z21
 	VPDPBUSD     Z24, Z27, Z22
 	VPDPBUSD     Z24, Z28, Z23
-	VMOVUPS      768(SI), Z25
-	VMOVUPS      832(SI), Z26
-	VMOVUPS      896(SI), Z27
-	VMOVUPS      960(SI), Z28
+	VMOVUPS      768(BX), Z25
+	VMOVUPS      832(BX), Z26
+	VMOVUPS      896(BX), Z27
+	VMOVUPS      960(BX), Z28
 	VPBROADCASTD 12(R8), Z24
 	VPDPBUSD     Z24, Z25, Z0
 	VPDPBUSD     Z24, Z26, Z1
@@ -12511,47 +13273,53 @@ columns5:
 	VPDPBUSD     Z24, Z26, Z21
 	VPDPBUSD     Z24, Z27, Z22
 	VPDPBUSD     Z24, Z28, Z23
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	PREFETCHT0   512(BX)
-	PREFETCHT0   576(BX)
-	PREFETCHT0   640(BX)
-	PREFETCHT0   704(BX)
-	PREFETCHT0   768(BX)
-	PREFETCHT0   832(BX)
-	PREFETCHT0   896(BX)
-	PREFETCHT0   960(BX)
-	ADDQ         $0x00000400, BX
-	ADDQ         $0x00000400, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns5
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
-	VMOVUPS      constant6<>+0(SB), Z25
-	VMOVUPS      constant6<>+0(SB), Z26
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	JMP          join8
+	CMPQ         SI, (SP)
+	JAE          skip6
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
+	PREFETCHT1   128(SI)
+	PREFETCHT1   4224(SI)
+	PREFETCHT1   8320(SI)
+	PREFETCHT1   12416(SI)
+	PREFETCHT1   192(SI)
+	PREFETCHT1   4288(SI)
+	PREFETCHT1   8384(SI)
+	PREFETCHT1   12480(SI)
 
-skip9:
+skip6:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000100, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000400, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns5
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip8
+	JA      skip10
+	VMOVUPS constant6<>+0(SB), Z25
+	VMOVUPS constant6<>+0(SB), Z26
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	JMP     join9
+
+skip10:
 	VMOVUPS (DX), Z25
 	VMOVUPS 64(DX), Z26
 	VMOVUPS 128(DX), Z27
 	VMOVUPS 192(DX), Z28
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z24
 	VPMOVZXBD    (DX), Z25
 	VPSLLD       Format_ScaleShift+0(AX), Z25, Z25
@@ -12566,7 +13334,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z28, Z28
 	VPADDD       Z24, Z28, Z28
 
-join6:
+join7:
 	VCVTDQ2PS    Z0, Z0
 	VMULPS       Z25, Z0, Z0
 	VCVTDQ2PS    Z1, Z1
@@ -12624,11 +13392,11 @@ join6:
 	VMOVUPS      Z2, 128(DI)
 	VFMADD213PS  192(DI), Z24, Z3
 	VMOVUPS      Z3, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z24
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z24
 	VFMADD213PS  (BX), Z24, Z4
 	VMOVUPS      Z4, (BX)
 	VFMADD213PS  64(BX), Z24, Z5
@@ -12637,10 +13405,10 @@ join6:
 	VMOVUPS      Z6, 128(BX)
 	VFMADD213PS  192(BX), Z24, Z7
 	VMOVUPS      Z7, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z24
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z24
 	VFMADD213PS  (BX), Z24, Z8
 	VMOVUPS      Z8, (BX)
 	VFMADD213PS  64(BX), Z24, Z9
@@ -12649,10 +13417,10 @@ join6:
 	VMOVUPS      Z10, 128(BX)
 	VFMADD213PS  192(BX), Z24, Z11
 	VMOVUPS      Z11, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z24
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z24
 	VFMADD213PS  (BX), Z24, Z12
 	VMOVUPS      Z12, (BX)
 	VFMADD213PS  64(BX), Z24, Z13
@@ -12661,10 +13429,10 @@ join6:
 	VMOVUPS      Z14, 128(BX)
 	VFMADD213PS  192(BX), Z24, Z15
 	VMOVUPS      Z15, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z24
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z24
 	VFMADD213PS  (BX), Z24, Z16
 	VMOVUPS      Z16, (BX)
 	VFMADD213PS  64(BX), Z24, Z17
@@ -12673,10 +13441,10 @@ join6:
 	VMOVUPS      Z18, 128(BX)
 	VFMADD213PS  192(BX), Z24, Z19
 	VMOVUPS      Z19, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z24
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z24
 	VFMADD213PS  (BX), Z24, Z20
 	VMOVUPS      Z20, (BX)
 	VFMADD213PS  64(BX), Z24, Z21
@@ -12688,10 +13456,10 @@ join6:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
@@ -12759,21 +13527,35 @@ round1:
 
 // func dotNibbleVBMIx1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx1(SB), $16-8
+TEXT ·dotNibbleVBMIx1(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -12783,21 +13565,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R9), Z1
 	VPBROADCASTD 4(R9), Z2
 	VPBROADCASTD 4(R9), Z3
@@ -12821,16 +13603,16 @@ skip5:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns6:
-	VMOVUPS      (SI), Z14
+	VMOVUPS      (BX), Z14
 	VMOVUPS      Z14, Z10
 	VPERMB       Z0, Z10, Z10
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VMOVUPS      Z15, Z11
 	VPERMB       Z0, Z11, Z11
-	VMOVUPS      128(SI), Z16
+	VMOVUPS      128(BX), Z16
 	VMOVUPS      Z16, Z12
 	VPERMB       Z0, Z12, Z12
-	VMOVUPS      192(SI), Z17
+	VMOVUPS      192(BX), Z17
 	VMOVUPS      Z17, Z13
 	VPERMB       Z0, Z13, Z13
 	VPBROADCASTD (R8), Z9
@@ -12851,16 +13633,16 @@ columns6:
 	VPDPBUSD     Z9, Z11, Z6
 	VPDPBUSD     Z9, Z12, Z7
 	VPDPBUSD     Z9, Z13, Z8
-	VMOVUPS      256(SI), Z14
+	VMOVUPS      256(BX), Z14
 	VMOVUPS      Z14, Z10
 	VPERMB       Z0, Z10, Z10
-	VMOVUPS      320(SI), Z15
+	VMOVUPS      320(BX), Z15
 	VMOVUPS      Z15, Z11
 	VPERMB       Z0, Z11, Z11
-	VMOVUPS      384(SI), Z16
+	VMOVUPS      384(BX), Z16
 	VMOVUPS      Z16, Z12
 	VPERMB       Z0, Z12, Z12
-	VMOVUPS      448(SI), Z17
+	VMOVUPS      448(BX), Z17
 	VMOVUPS      Z17, Z13
 	VPERMB       Z0, Z13, Z13
 	VPBROADCASTD 8(R8), Z9
@@ -12881,42 +13663,48 @@ columns6:
 	VPDPBUSD     Z9, Z11, Z6
 	VPDPBUSD     Z9, Z12, Z7
 	VPDPBUSD     Z9, Z13, Z8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R10
-	JG           columns6
-	VPADDD       Z5, Z1, Z1
-	VPADDD       Z6, Z2, Z2
-	VPADDD       Z7, Z3, Z3
-	VPADDD       Z8, Z4, Z4
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R10
+	JG      columns6
+	VPADDD  Z5, Z1, Z1
+	VPADDD  Z6, Z2, Z2
+	VPADDD  Z7, Z3, Z3
+	VPADDD  Z8, Z4, Z4
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -12931,7 +13719,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z10, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -12952,37 +13740,51 @@ join7:
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVBMIx2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx2(SB), $16-8
+TEXT ·dotNibbleVBMIx2(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z9
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
 	VMOVUPS Z9, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z9, (BX)
 	VMOVUPS Z9, 64(BX)
 	VMOVUPS Z9, 128(BX)
@@ -12992,21 +13794,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
@@ -13036,16 +13838,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R11
 
 columns6:
-	VMOVUPS      (SI), Z14
+	VMOVUPS      (BX), Z14
 	VMOVUPS      Z14, Z10
 	VPERMB       Z0, Z10, Z10
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VMOVUPS      Z15, Z11
 	VPERMB       Z0, Z11, Z11
-	VMOVUPS      128(SI), Z16
+	VMOVUPS      128(BX), Z16
 	VMOVUPS      Z16, Z12
 	VPERMB       Z0, Z12, Z12
-	VMOVUPS      192(SI), Z17
+	VMOVUPS      192(BX), Z17
 	VMOVUPS      Z17, Z13
 	VPERMB       Z0, Z13, Z13
 	VPBROADCASTD (R8), Z9
@@ -13076,16 +13878,16 @@ columns6:
 	VPDPBUSD     Z9, Z11, Z6
 	VPDPBUSD     Z9, Z12, Z7
 	VPDPBUSD     Z9, Z13, Z8
-	VMOVUPS      256(SI), Z14
+	VMOVUPS      256(BX), Z14
 	VMOVUPS      Z14, Z10
 	VPERMB       Z0, Z10, Z10
-	VMOVUPS      320(SI), Z15
+	VMOVUPS      320(BX), Z15
 	VMOVUPS      Z15, Z11
 	VPERMB       Z0, Z11, Z11
-	VMOVUPS      384(SI), Z16
+	VMOVUPS      384(BX), Z16
 	VMOVUPS      Z16, Z12
 	VPERMB       Z0, Z12, Z12
-	VMOVUPS      448(SI), Z17
+	VMOVUPS      448(BX), Z17
 	VMOVUPS      Z17, Z13
 	VPERMB       Z0, Z13, Z13
 	VPBROADCASTD 8(R8), Z9
@@ -13116,38 +13918,44 @@ columns6:
 	VPDPBUSD     Z9, Z11, Z6
 	VPDPBUSD     Z9, Z12, Z7
 	VPDPBUSD     Z9, Z13, Z8
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z10
-	VMOVUPS      constant6<>+0(SB), Z11
-	VMOVUPS      constant6<>+0(SB), Z12
-	VMOVUPS      constant6<>+0(SB), Z13
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z10
+	VMOVUPS constant6<>+0(SB), Z11
+	VMOVUPS constant6<>+0(SB), Z12
+	VMOVUPS constant6<>+0(SB), Z13
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z10
 	VMOVUPS 64(DX), Z11
 	VMOVUPS 128(DX), Z12
 	VMOVUPS 192(DX), Z13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z9
 	VPMOVZXBD    (DX), Z10
 	VPSLLD       Format_ScaleShift+0(AX), Z10, Z10
@@ -13162,7 +13970,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
 	VPADDD       Z9, Z13, Z13
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z10, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -13190,9 +13998,9 @@ join7:
 	VMOVUPS      Z4, 192(DI)
 	MOVQ         Tile_OutStride+0(AX), BX
 	LEAQ         (DI)(BX*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R10)(SI*8), SI
-	VBROADCASTSS (SI), Z9
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R10)(R11*8), R11
+	VBROADCASTSS (R11), Z9
 	VFMADD213PS  (BX), Z9, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z9, Z6
@@ -13204,42 +14012,56 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVBMIx3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx3(SB), $16-8
+TEXT ·dotNibbleVBMIx3(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z13
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
 	VMOVUPS Z13, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z13, (BX)
 	VMOVUPS Z13, 64(BX)
 	VMOVUPS Z13, 128(BX)
@@ -13249,21 +14071,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD 4(R10), Z1
 	VPBROADCASTD 4(R10), Z2
 	VPBROADCASTD 4(R10), Z3
@@ -13302,16 +14124,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R11
 
 columns6:
-	VMOVUPS      (SI), Z18
+	VMOVUPS      (BX), Z18
 	VMOVUPS      Z18, Z14
 	VPERMB       Z0, Z14, Z14
-	VMOVUPS      64(SI), Z19
+	VMOVUPS      64(BX), Z19
 	VMOVUPS      Z19, Z15
 	VPERMB       Z0, Z15, Z15
-	VMOVUPS      128(SI), Z20
+	VMOVUPS      128(BX), Z20
 	VMOVUPS      Z20, Z16
 	VPERMB       Z0, Z16, Z16
-	VMOVUPS      192(SI), Z21
+	VMOVUPS      192(BX), Z21
 	VMOVUPS      Z21, Z17
 	VPERMB       Z0, Z17, Z17
 	VPBROADCASTD (R8), Z13
@@ -13352,16 +14174,16 @@ columns6:
 	VPDPBUSD     Z13, Z15, Z10
 	VPDPBUSD     Z13, Z16, Z11
 	VPDPBUSD     Z13, Z17, Z12
-	VMOVUPS      256(SI), Z18
+	VMOVUPS      256(BX), Z18
 	VMOVUPS      Z18, Z14
 	VPERMB       Z0, Z14, Z14
-	VMOVUPS      320(SI), Z19
+	VMOVUPS      320(BX), Z19
 	VMOVUPS      Z19, Z15
 	VPERMB       Z0, Z15, Z15
-	VMOVUPS      384(SI), Z20
+	VMOVUPS      384(BX), Z20
 	VMOVUPS      Z20, Z16
 	VPERMB       Z0, Z16, Z16
-	VMOVUPS      448(SI), Z21
+	VMOVUPS      448(BX), Z21
 	VMOVUPS      Z21, Z17
 	VPERMB       Z0, Z17, Z17
 	VPBROADCASTD 8(R8), Z13
@@ -13402,38 +14224,44 @@ columns6:
 	VPDPBUSD     Z13, Z15, Z10
 	VPDPBUSD     Z13, Z16, Z11
 	VPDPBUSD     Z13, Z17, Z12
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	SUBQ         $0x10, R11
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z14
-	VMOVUPS      constant6<>+0(SB), Z15
-	VMOVUPS      constant6<>+0(SB), Z16
-	VMOVUPS      constant6<>+0(SB), Z17
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	SUBQ    $0x10, R11
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z14
+	VMOVUPS constant6<>+0(SB), Z15
+	VMOVUPS constant6<>+0(SB), Z16
+	VMOVUPS constant6<>+0(SB), Z17
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z14
 	VMOVUPS 64(DX), Z15
 	VMOVUPS 128(DX), Z16
 	VMOVUPS 192(DX), Z17
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z13
 	VPMOVZXBD    (DX), Z14
 	VPSLLD       Format_ScaleShift+0(AX), Z14, Z14
@@ -13448,7 +14276,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
 	VPADDD       Z13, Z17, Z17
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z14, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -13482,11 +14310,11 @@ join7:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z13, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z13
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z13
 	VFMADD213PS  (BX), Z13, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z13, Z6
@@ -13495,10 +14323,10 @@ join7:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z13, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z13
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z13
 	VFMADD213PS  (BX), Z13, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z13, Z10
@@ -13510,47 +14338,61 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVBMIx4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx4(SB), $16-8
+TEXT ·dotNibbleVBMIx4(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z17
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
 	VMOVUPS Z17, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z17, (BX)
 	VMOVUPS Z17, 64(BX)
 	VMOVUPS Z17, 128(BX)
@@ -13560,21 +14402,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -13624,16 +14466,16 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VMOVUPS      (SI), Z22
+	VMOVUPS      (BX), Z22
 	VMOVUPS      Z22, Z18
 	VPERMB       Z0, Z18, Z18
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VMOVUPS      Z23, Z19
 	VPERMB       Z0, Z19, Z19
-	VMOVUPS      128(SI), Z24
+	VMOVUPS      128(BX), Z24
 	VMOVUPS      Z24, Z20
 	VPERMB       Z0, Z20, Z20
-	VMOVUPS      192(SI), Z25
+	VMOVUPS      192(BX), Z25
 	VMOVUPS      Z25, Z21
 	VPERMB       Z0, Z21, Z21
 	VPBROADCASTD (R8), Z17
@@ -13684,16 +14526,16 @@ columns6:
 	VPDPBUSD     Z17, Z19, Z14
 	VPDPBUSD     Z17, Z20, Z15
 	VPDPBUSD     Z17, Z21, Z16
-	VMOVUPS      256(SI), Z22
+	VMOVUPS      256(BX), Z22
 	VMOVUPS      Z22, Z18
 	VPERMB       Z0, Z18, Z18
-	VMOVUPS      320(SI), Z23
+	VMOVUPS      320(BX), Z23
 	VMOVUPS      Z23, Z19
 	VPERMB       Z0, Z19, Z19
-	VMOVUPS      384(SI), Z24
+	VMOVUPS      384(BX), Z24
 	VMOVUPS      Z24, Z20
 	VPERMB       Z0, Z20, Z20
-	VMOVUPS      448(SI), Z25
+	VMOVUPS      448(BX), Z25
 	VMOVUPS      Z25, Z21
 	VPERMB       Z0, Z21, Z21
 	VPBROADCASTD 8(R8), Z17
@@ -13744,39 +14586,45 @@ columns6:
 	VPDPBUSD     Z17, Z19, Z14
 	VPDPBUSD     Z17, Z20, Z15
 	VPDPBUSD     Z17, Z21, Z16
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z18
-	VMOVUPS      constant6<>+0(SB), Z19
-	VMOVUPS      constant6<>+0(SB), Z20
-	VMOVUPS      constant6<>+0(SB), Z21
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z18
+	VMOVUPS constant6<>+0(SB), Z19
+	VMOVUPS constant6<>+0(SB), Z20
+	VMOVUPS constant6<>+0(SB), Z21
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z18
 	VMOVUPS 64(DX), Z19
 	VMOVUPS 128(DX), Z20
 	VMOVUPS 192(DX), Z21
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z17
 	VPMOVZXBD    (DX), Z18
 	VPSLLD       Format_ScaleShift+0(AX), Z18, Z18
@@ -13791,7 +14639,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
 	VPADDD       Z17, Z21, Z21
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z18, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -13833,11 +14681,11 @@ join7:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z17, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z17
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z17
 	VFMADD213PS  (BX), Z17, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z17, Z6
@@ -13846,10 +14694,10 @@ join7:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z17, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z17
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z17
 	VFMADD213PS  (BX), Z17, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z17, Z10
@@ -13858,10 +14706,10 @@ join7:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z17, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z17
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z17
 	VFMADD213PS  (BX), Z17, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z17, Z14
@@ -13873,52 +14721,66 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVBMIx5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx5(SB), $16-8
+TEXT ·dotNibbleVBMIx5(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z21
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
 	VMOVUPS Z21, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z21, (BX)
 	VMOVUPS Z21, 64(BX)
 	VMOVUPS Z21, 128(BX)
@@ -13928,21 +14790,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -14001,13 +14863,13 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VMOVUPS      (SI), Z22
+	VMOVUPS      (BX), Z22
 	VPERMB       Z0, Z22, Z22
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VPERMB       Z0, Z23, Z23
-	VMOVUPS      128(SI), Z24
+	VMOVUPS      128(BX), Z24
 	VPERMB       Z0, Z24, Z24
-	VMOVUPS      192(SI), Z25
+	VMOVUPS      192(BX), Z25
 	VPERMB       Z0, Z25, Z25
 	VPBROADCASTD (R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -14034,13 +14896,13 @@ columns6:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VPSRLW       $0x04, (SI), Z22
+	VPSRLW       $0x04, (BX), Z22
 	VPERMB       Z0, Z22, Z22
-	VPSRLW       $0x04, 64(SI), Z23
+	VPSRLW       $0x04, 64(BX), Z23
 	VPERMB       Z0, Z23, Z23
-	VPSRLW       $0x04, 128(SI), Z24
+	VPSRLW       $0x04, 128(BX), Z24
 	VPERMB       Z0, Z24, Z24
-	VPSRLW       $0x04, 192(SI), Z25
+	VPSRLW       $0x04, 192(BX), Z25
 	VPERMB       Z0, Z25, Z25
 	VPBROADCASTD 4(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -14067,13 +14929,13 @@ columns6:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VMOVUPS      256(SI), Z22
+	VMOVUPS      256(BX), Z22
 	VPERMB       Z0, Z22, Z22
-	VMOVUPS      320(SI), Z23
+	VMOVUPS      320(BX), Z23
 	VPERMB       Z0, Z23, Z23
-	VMOVUPS      384(SI), Z24
+	VMOVUPS      384(BX), Z24
 	VPERMB       Z0, Z24, Z24
-	VMOVUPS      448(SI), Z25
+	VMOVUPS      448(BX), Z25
 	VPERMB       Z0, Z25, Z25
 	VPBROADCASTD 8(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -14100,13 +14962,13 @@ columns6:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	VPSRLW       $0x04, 256(SI), Z22
+	VPSRLW       $0x04, 256(BX), Z22
 	VPERMB       Z0, Z22, Z22
-	VPSRLW       $0x04, 320(SI), Z23
+	VPSRLW       $0x04, 320(BX), Z23
 	VPERMB       Z0, Z23, Z23
-	VPSRLW       $0x04, 384(SI), Z24
+	VPSRLW       $0x04, 384(BX), Z24
 	VPERMB       Z0, Z24, Z24
-	VPSRLW       $0x04, 448(SI), Z25
+	VPSRLW       $0x04, 448(BX), Z25
 	VPERMB       Z0, Z25, Z25
 	VPBROADCASTD 12(R8), Z21
 	VPDPBUSD     Z21, Z22, Z1
@@ -14133,39 +14995,45 @@ columns6:
 	VPDPBUSD     Z21, Z23, Z18
 	VPDPBUSD     Z21, Z24, Z19
 	VPDPBUSD     Z21, Z25, Z20
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z22
-	VMOVUPS      constant6<>+0(SB), Z23
-	VMOVUPS      constant6<>+0(SB), Z24
-	VMOVUPS      constant6<>+0(SB), Z25
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z22
+	VMOVUPS constant6<>+0(SB), Z23
+	VMOVUPS constant6<>+0(SB), Z24
+	VMOVUPS constant6<>+0(SB), Z25
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z22
 	VMOVUPS 64(DX), Z23
 	VMOVUPS 128(DX), Z24
 	VMOVUPS 192(DX), Z25
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z21
 	VPMOVZXBD    (DX), Z22
 	VPSLLD       Format_ScaleShift+0(AX), Z22, Z22
@@ -14180,7 +15048,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z25, Z25
 	VPADDD       Z21, Z25, Z25
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z22, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -14230,11 +15098,11 @@ join7:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z21, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z21
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z21
 	VFMADD213PS  (BX), Z21, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z21, Z6
@@ -14243,10 +15111,10 @@ join7:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z21
 	VFMADD213PS  (BX), Z21, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z21, Z10
@@ -14255,10 +15123,10 @@ join7:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z21
 	VFMADD213PS  (BX), Z21, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z21, Z14
@@ -14267,10 +15135,10 @@ join7:
 	VMOVUPS      Z15, 128(BX)
 	VFMADD213PS  192(BX), Z21, Z16
 	VMOVUPS      Z16, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R11)(SI*8), SI
-	VBROADCASTSS (SI), Z21
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R12)(R11*8), R11
+	VBROADCASTSS (R11), Z21
 	VFMADD213PS  (BX), Z21, Z17
 	VMOVUPS      Z17, (BX)
 	VFMADD213PS  64(BX), Z21, Z18
@@ -14282,57 +15150,71 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func dotNibbleVBMIx6(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, AVX512VNNI, MMX+
-TEXT ·dotNibbleVBMIx6(SB), $16-8
+TEXT ·dotNibbleVBMIx6(SB), $32-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VBROADCASTI32X4 Format_Table+0(AX), Z0
 	MOVQ            Tile_Out+0(AX), DI
 	MOVQ            Tile_XStride+0(AX), R9
 	MOVQ            Tile_Panels+0(AX), BX
-	MOVQ            BX, (SP)
+	MOVQ            BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z25
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
 	VMOVUPS Z25, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z25, (BX)
 	VMOVUPS Z25, 64(BX)
 	VMOVUPS Z25, 128(BX)
@@ -14342,21 +15224,21 @@ skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Stats+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	LEAQ         (R8)(R9*2), R11
 	ADDQ         R9, R11
 	VPBROADCASTD 4(R10), Z1
@@ -14424,13 +15306,13 @@ skip5:
 	MOVQ Tile_Cols+0(AX), R12
 
 columns6:
-	VMOVUPS      (SI), Z26
+	VMOVUPS      (BX), Z26
 	VPERMB       Z0, Z26, Z26
-	VMOVUPS      64(SI), Z27
+	VMOVUPS      64(BX), Z27
 	VPERMB       Z0, Z27, Z27
-	VMOVUPS      128(SI), Z28
+	VMOVUPS      128(BX), Z28
 	VPERMB       Z0, Z28, Z28
-	VMOVUPS      192(SI), Z29
+	VMOVUPS      192(BX), Z29
 	VPERMB       Z0, Z29, Z29
 	VPBROADCASTD (R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -14462,13 +15344,13 @@ columns6:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VPSRLW       $0x04, (SI), Z26
+	VPSRLW       $0x04, (BX), Z26
 	VPERMB       Z0, Z26, Z26
-	VPSRLW       $0x04, 64(SI), Z27
+	VPSRLW       $0x04, 64(BX), Z27
 	VPERMB       Z0, Z27, Z27
-	VPSRLW       $0x04, 128(SI), Z28
+	VPSRLW       $0x04, 128(BX), Z28
 	VPERMB       Z0, Z28, Z28
-	VPSRLW       $0x04, 192(SI), Z29
+	VPSRLW       $0x04, 192(BX), Z29
 	VPERMB       Z0, Z29, Z29
 	VPBROADCASTD 4(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -14500,13 +15382,13 @@ columns6:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VMOVUPS      256(SI), Z26
+	VMOVUPS      256(BX), Z26
 	VPERMB       Z0, Z26, Z26
-	VMOVUPS      320(SI), Z27
+	VMOVUPS      320(BX), Z27
 	VPERMB       Z0, Z27, Z27
-	VMOVUPS      384(SI), Z28
+	VMOVUPS      384(BX), Z28
 	VPERMB       Z0, Z28, Z28
-	VMOVUPS      448(SI), Z29
+	VMOVUPS      448(BX), Z29
 	VPERMB       Z0, Z29, Z29
 	VPBROADCASTD 8(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -14538,13 +15420,13 @@ columns6:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	VPSRLW       $0x04, 256(SI), Z26
+	VPSRLW       $0x04, 256(BX), Z26
 	VPERMB       Z0, Z26, Z26
-	VPSRLW       $0x04, 320(SI), Z27
+	VPSRLW       $0x04, 320(BX), Z27
 	VPERMB       Z0, Z27, Z27
-	VPSRLW       $0x04, 384(SI), Z28
+	VPSRLW       $0x04, 384(BX), Z28
 	VPERMB       Z0, Z28, Z28
-	VPSRLW       $0x04, 448(SI), Z29
+	VPSRLW       $0x04, 448(BX), Z29
 	VPERMB       Z0, Z29, Z29
 	VPBROADCASTD 12(R8), Z25
 	VPDPBUSD     Z25, Z26, Z1
@@ -14576,39 +15458,45 @@ columns6:
 	VPDPBUSD     Z25, Z27, Z22
 	VPDPBUSD     Z25, Z28, Z23
 	VPDPBUSD     Z25, Z29, Z24
-	PREFETCHT0   (BX)
-	PREFETCHT0   64(BX)
-	PREFETCHT0   128(BX)
-	PREFETCHT0   192(BX)
-	PREFETCHT0   256(BX)
-	PREFETCHT0   320(BX)
-	PREFETCHT0   384(BX)
-	PREFETCHT0   448(BX)
-	ADDQ         $0x00000200, BX
-	ADDQ         $0x00000200, SI
-	ADDQ         $0x10, R8
-	ADDQ         $0x10, R11
-	SUBQ         $0x10, R12
-	JG           columns6
-	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
-	VMOVUPS      constant6<>+0(SB), Z26
-	VMOVUPS      constant6<>+0(SB), Z27
-	VMOVUPS      constant6<>+0(SB), Z28
-	VMOVUPS      constant6<>+0(SB), Z29
-	JMP          join9
+	CMPQ         SI, (SP)
+	JAE          skip7
+	PREFETCHT1   (SI)
+	PREFETCHT1   4096(SI)
+	PREFETCHT1   8192(SI)
+	PREFETCHT1   12288(SI)
+	PREFETCHT1   64(SI)
+	PREFETCHT1   4160(SI)
+	PREFETCHT1   8256(SI)
+	PREFETCHT1   12352(SI)
 
-skip10:
+skip7:
+	ORQ     $0x00003000, SI
+	ADDQ    $0x00000080, SI
+	ANDQ    $-12289, SI
+	ADDQ    $0x00000200, BX
+	ADDQ    $0x10, R8
+	ADDQ    $0x10, R11
+	SUBQ    $0x10, R12
+	JG      columns6
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip9
+	JA      skip11
+	VMOVUPS constant6<>+0(SB), Z26
+	VMOVUPS constant6<>+0(SB), Z27
+	VMOVUPS constant6<>+0(SB), Z28
+	VMOVUPS constant6<>+0(SB), Z29
+	JMP     join10
+
+skip11:
 	VMOVUPS (DX), Z26
 	VMOVUPS 64(DX), Z27
 	VMOVUPS 128(DX), Z28
 	VMOVUPS 192(DX), Z29
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z25
 	VPMOVZXBD    (DX), Z26
 	VPSLLD       Format_ScaleShift+0(AX), Z26, Z26
@@ -14623,7 +15511,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Z29, Z29
 	VPADDD       Z25, Z29, Z29
 
-join7:
+join8:
 	VCVTDQ2PS    Z1, Z1
 	VMULPS       Z26, Z1, Z1
 	VCVTDQ2PS    Z2, Z2
@@ -14681,11 +15569,11 @@ join7:
 	VMOVUPS      Z3, 128(DI)
 	VFMADD213PS  192(DI), Z25, Z4
 	VMOVUPS      Z4, 192(DI)
-	MOVQ         Tile_OutStride+0(AX), SI
-	LEAQ         (DI)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R10)(R11*8), R11
-	VBROADCASTSS (R11), Z25
+	MOVQ         Tile_OutStride+0(AX), R11
+	LEAQ         (DI)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R10)(R12*8), R12
+	VBROADCASTSS (R12), Z25
 	VFMADD213PS  (BX), Z25, Z5
 	VMOVUPS      Z5, (BX)
 	VFMADD213PS  64(BX), Z25, Z6
@@ -14694,10 +15582,10 @@ join7:
 	VMOVUPS      Z7, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z8
 	VMOVUPS      Z8, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z25
 	VFMADD213PS  (BX), Z25, Z9
 	VMOVUPS      Z9, (BX)
 	VFMADD213PS  64(BX), Z25, Z10
@@ -14706,10 +15594,10 @@ join7:
 	VMOVUPS      Z11, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z12
 	VMOVUPS      Z12, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R11
-	LEAQ         (R12)(R11*8), R11
-	VBROADCASTSS (R11), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R12
+	LEAQ         (R13)(R12*8), R12
+	VBROADCASTSS (R12), Z25
 	VFMADD213PS  (BX), Z25, Z13
 	VMOVUPS      Z13, (BX)
 	VFMADD213PS  64(BX), Z25, Z14
@@ -14718,10 +15606,10 @@ join7:
 	VMOVUPS      Z15, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z16
 	VMOVUPS      Z16, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), R12
-	LEAQ         (R11)(R12*8), R12
-	VBROADCASTSS (R12), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R13
+	LEAQ         (R12)(R13*8), R13
+	VBROADCASTSS (R13), Z25
 	VFMADD213PS  (BX), Z25, Z17
 	VMOVUPS      Z17, (BX)
 	VFMADD213PS  64(BX), Z25, Z18
@@ -14730,10 +15618,10 @@ join7:
 	VMOVUPS      Z19, 128(BX)
 	VFMADD213PS  192(BX), Z25, Z20
 	VMOVUPS      Z20, 192(BX)
-	LEAQ         (BX)(SI*4), BX
-	MOVQ         Tile_StatStride+0(AX), SI
-	LEAQ         (R12)(SI*8), SI
-	VBROADCASTSS (SI), Z25
+	LEAQ         (BX)(R11*4), BX
+	MOVQ         Tile_StatStride+0(AX), R11
+	LEAQ         (R13)(R11*8), R11
+	VBROADCASTSS (R11), Z25
 	VFMADD213PS  (BX), Z25, Z21
 	VMOVUPS      Z21, (BX)
 	VFMADD213PS  64(BX), Z25, Z22
@@ -14745,40 +15633,54 @@ join7:
 	ADDQ         $0x08, R10
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
-	SUBQ         $0x01, 8(SP)
+	SUBQ         $0x01, 24(SP)
 	JG           group3
 	ADDQ         $0x00000100, DI
-	SUBQ         $0x01, (SP)
+	SUBQ         $0x01, 16(SP)
 	JG           panel1
 	VZEROUPPER
 	RET
 
 // func decodeTernaryToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeTernaryToBF16AVX512(SB), $328-8
+TEXT ·decodeTernaryToBF16AVX512(SB), $344-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant0<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 320(SP)
+	MOVQ    BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z5
 	VCVTDQ2PS    Z5, Z5
 	VMOVUPS      Z5, (DI)
@@ -14789,19 +15691,19 @@ skip2:
 	MOVQ         Tile_Cols+0(AX), R9
 
 columns3:
-	VPANDD     (SI), Z0, Z1
+	VPANDD     (BX), Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPANDD     64(SI), Z0, Z2
+	VPANDD     64(BX), Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPANDD     128(SI), Z0, Z3
+	VPANDD     128(BX), Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPANDD     192(SI), Z0, Z4
+	VPANDD     192(BX), Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     192(DI), Z8, Z8
@@ -14865,22 +15767,22 @@ columns3:
 	VPSRLD     $0x10, Z8, Z8
 	VPORD      Z12, Z8, Z8
 	VMOVUPS    Z8, 448(R8)
-	VPSRLW     $0x02, (SI), Z1
+	VPSRLW     $0x02, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x02, 64(SI), Z2
+	VPSRLW     $0x02, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x02, 128(SI), Z3
+	VPSRLW     $0x02, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x02, 192(SI), Z4
+	VPSRLW     $0x02, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -14945,22 +15847,22 @@ columns3:
 	VPSRLD     $0x10, Z8, Z8
 	VPORD      Z12, Z8, Z8
 	VMOVUPS    Z8, 960(R8)
-	VPSRLW     $0x04, (SI), Z1
+	VPSRLW     $0x04, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x04, 64(SI), Z2
+	VPSRLW     $0x04, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x04, 128(SI), Z3
+	VPSRLW     $0x04, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x04, 192(SI), Z4
+	VPSRLW     $0x04, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -15025,22 +15927,22 @@ columns3:
 	VPSRLD     $0x10, Z8, Z8
 	VPORD      Z12, Z8, Z8
 	VMOVUPS    Z8, 1472(R8)
-	VPSRLW     $0x06, (SI), Z1
+	VPSRLW     $0x06, (BX), Z1
 	VPANDD     Z1, Z0, Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     (DI), Z5, Z5
-	VPSRLW     $0x06, 64(SI), Z2
+	VPSRLW     $0x06, 64(BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     64(DI), Z6, Z6
-	VPSRLW     $0x06, 128(SI), Z3
+	VPSRLW     $0x06, 128(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     128(DI), Z7, Z7
-	VPSRLW     $0x06, 192(SI), Z4
+	VPSRLW     $0x06, 192(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
@@ -15106,49 +16008,69 @@ columns3:
 	VPORD      Z12, Z8, Z8
 	VMOVUPS    Z8, 1984(R8)
 	ADDQ       $0x00000800, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x10, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x10, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func decodeNibbleToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeNibbleToBF16AVX512(SB), $328-8
+TEXT ·decodeNibbleToBF16AVX512(SB), $344-8
 	MOVQ            t+0(FP), AX
 	MOVQ            Tile_Codes+0(AX), CX
 	MOVQ            Tile_Headers+0(AX), DX
+	MOVQ            Tile_Codes+8(AX), BX
+	LEAQ            -12288(CX)(BX*1), BX
+	MOVQ            BX, (SP)
+	MOVQ            CX, BX
+	SUBQ            DX, BX
+	SHRQ            $0x02, BX
+	ANDQ            $0x7f, BX
+	MOVQ            BX, 8(SP)
+	LEAQ            16384(CX), SI
+	MOVQ            SI, BX
+	ANDQ            $-16384, SI
+	SHRQ            $0x02, BX
+	ANDQ            $0x00000fff, BX
+	ADDQ            BX, SI
 	VMOVUPS         constant7<>+0(SB), Z0
 	VBROADCASTI32X4 Format_Table+0(AX), Z1
-	LEAQ            64(SP), DI
+	LEAQ            80(SP), DI
 	ANDQ            $-64, DI
 	MOVQ            Tile_X+0(AX), R8
 	MOVQ            Tile_Groups+0(AX), BX
-	MOVQ            BX, 320(SP)
+	MOVQ            BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z6
 	VCVTDQ2PS    Z6, Z6
 	VMOVUPS      Z6, (DI)
@@ -15175,22 +16097,22 @@ skip3:
 	MOVQ Tile_Cols+0(AX), R9
 
 columns4:
-	VPANDD     (SI), Z0, Z2
+	VPANDD     (BX), Z0, Z2
 	VPSHUFB    Z2, Z1, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     (DI), Z6, Z6
-	VPANDD     64(SI), Z0, Z3
+	VPANDD     64(BX), Z0, Z3
 	VPSHUFB    Z3, Z1, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     64(DI), Z7, Z7
-	VPANDD     128(SI), Z0, Z4
+	VPANDD     128(BX), Z0, Z4
 	VPSHUFB    Z4, Z1, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     128(DI), Z8, Z8
-	VPANDD     192(SI), Z0, Z5
+	VPANDD     192(BX), Z0, Z5
 	VPSHUFB    Z5, Z1, Z5
 	VPSHUFB    constant2<>+0(SB), Z5, Z9
 	VCVTDQ2PS  Z9, Z9
@@ -15255,25 +16177,25 @@ columns4:
 	VPSRLD     $0x10, Z9, Z9
 	VPORD      Z13, Z9, Z9
 	VMOVUPS    Z9, 448(R8)
-	VPSRLW     $0x04, (SI), Z2
+	VPSRLW     $0x04, (BX), Z2
 	VPANDD     Z2, Z0, Z2
 	VPSHUFB    Z2, Z1, Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     (DI), Z6, Z6
-	VPSRLW     $0x04, 64(SI), Z3
+	VPSRLW     $0x04, 64(BX), Z3
 	VPANDD     Z3, Z0, Z3
 	VPSHUFB    Z3, Z1, Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     64(DI), Z7, Z7
-	VPSRLW     $0x04, 128(SI), Z4
+	VPSRLW     $0x04, 128(BX), Z4
 	VPANDD     Z4, Z0, Z4
 	VPSHUFB    Z4, Z1, Z4
 	VPSHUFB    constant2<>+0(SB), Z4, Z8
 	VCVTDQ2PS  Z8, Z8
 	VSUBPS     128(DI), Z8, Z8
-	VPSRLW     $0x04, 192(SI), Z5
+	VPSRLW     $0x04, 192(BX), Z5
 	VPANDD     Z5, Z0, Z5
 	VPSHUFB    Z5, Z1, Z5
 	VPSHUFB    constant2<>+0(SB), Z5, Z9
@@ -15340,47 +16262,67 @@ columns4:
 	VPORD      Z13, Z9, Z9
 	VMOVUPS    Z9, 960(R8)
 	ADDQ       $0x00000400, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x08, R9
-	JG         columns4
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip5
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip5:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x08, R9
+	JG   columns4
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func decodeInt8ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeInt8ToBF16AVX512(SB), $328-8
+TEXT ·decodeInt8ToBF16AVX512(SB), $344-8
 	MOVQ t+0(FP), AX
 	MOVQ Tile_Codes+0(AX), CX
 	MOVQ Tile_Headers+0(AX), DX
-	LEAQ 64(SP), DI
+	MOVQ Tile_Codes+8(AX), BX
+	LEAQ -12288(CX)(BX*1), BX
+	MOVQ BX, (SP)
+	MOVQ CX, BX
+	SUBQ DX, BX
+	SHRQ $0x02, BX
+	ANDQ $0x7f, BX
+	MOVQ BX, 8(SP)
+	LEAQ 16384(CX), SI
+	MOVQ SI, BX
+	ANDQ $-16384, SI
+	SHRQ $0x02, BX
+	ANDQ $0x00000fff, BX
+	ADDQ BX, SI
+	LEAQ 80(SP), DI
 	ANDQ $-64, DI
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 320(SP)
+	MOVQ BX, 336(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ         CX, BX
-	MOVQ         CX, SI
+	ORQ          $0x00003000, SI
+	ADDQ         8(SP), SI
+	ANDQ         $-12289, SI
+	MOVQ         CX, BX
 	VPBROADCASTD Format_Offset+0(AX), Z4
 	VCVTDQ2PS    Z4, Z4
 	VMOVUPS      Z4, (DI)
@@ -15391,19 +16333,19 @@ skip2:
 	MOVQ         Tile_Cols+0(AX), R9
 
 columns3:
-	VMOVUPS    (SI), Z0
+	VMOVUPS    (BX), Z0
 	VPSHUFB    constant2<>+0(SB), Z0, Z4
 	VCVTDQ2PS  Z4, Z4
 	VSUBPS     (DI), Z4, Z4
-	VMOVUPS    64(SI), Z1
+	VMOVUPS    64(BX), Z1
 	VPSHUFB    constant2<>+0(SB), Z1, Z5
 	VCVTDQ2PS  Z5, Z5
 	VSUBPS     64(DI), Z5, Z5
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPSHUFB    constant2<>+0(SB), Z2, Z6
 	VCVTDQ2PS  Z6, Z6
 	VSUBPS     128(DI), Z6, Z6
-	VMOVUPS    192(SI), Z3
+	VMOVUPS    192(BX), Z3
 	VPSHUFB    constant2<>+0(SB), Z3, Z7
 	VCVTDQ2PS  Z7, Z7
 	VSUBPS     192(DI), Z7, Z7
@@ -15468,75 +16410,95 @@ columns3:
 	VPORD      Z11, Z7, Z7
 	VMOVUPS    Z7, 448(R8)
 	ADDQ       $0x00000200, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 320(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 336(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func decodeE4M3ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE4M3ToBF16AVX512(SB), $584-8
+TEXT ·decodeE4M3ToBF16AVX512(SB), $600-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant8<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ CX, BX
-	MOVQ CX, SI
+	ORQ  $0x00003000, SI
+	ADDQ 8(SP), SI
+	ANDQ $-12289, SI
+	MOVQ CX, BX
 	LEAQ (R8), R8
 	MOVQ Tile_Cols+0(AX), R9
 
 columns3:
 	VMOVUPS    constant9<>+0(SB), Z3
-	VMOVUPS    (SI), Z2
+	VMOVUPS    (BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, (DI)
 	VMOVUPS    Z2, 128(DI)
-	VMOVUPS    64(SI), Z2
+	VMOVUPS    64(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 64(DI)
 	VMOVUPS    Z2, 192(DI)
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 256(DI)
 	VMOVUPS    Z2, 384(DI)
-	VMOVUPS    192(SI), Z2
+	VMOVUPS    192(BX), Z2
 	VPMADDUBSW Z2, Z3, Z1
 	VPSRAW     $0x01, Z2, Z2
 	VPANDD     Z0, Z1, Z1
@@ -15584,68 +16546,88 @@ columns3:
 	VPORD      Z8, Z4, Z4
 	VMOVUPS    Z4, 448(R8)
 	ADDQ       $0x00000200, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 576(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 592(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
 // func decodeE5M2ToBF16AVX512(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, MMX+
-TEXT ·decodeE5M2ToBF16AVX512(SB), $584-8
+TEXT ·decodeE5M2ToBF16AVX512(SB), $600-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	VMOVUPS constant10<>+0(SB), Z0
-	LEAQ    64(SP), DI
+	LEAQ    80(SP), DI
 	ANDQ    $-64, DI
 	MOVQ    Tile_X+0(AX), R8
 	MOVQ    Tile_Groups+0(AX), BX
-	MOVQ    BX, 576(SP)
+	MOVQ    BX, 592(SP)
 
 group1:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip2
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip2
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip2:
-	ADDQ CX, BX
-	MOVQ CX, SI
+	ORQ  $0x00003000, SI
+	ADDQ 8(SP), SI
+	ANDQ $-12289, SI
+	MOVQ CX, BX
 	LEAQ (R8), R8
 	MOVQ Tile_Cols+0(AX), R9
 
 columns3:
-	VMOVUPS    (SI), Z2
+	VMOVUPS    (BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, (DI)
 	VMOVUPS    Z2, 128(DI)
-	VMOVUPS    64(SI), Z2
+	VMOVUPS    64(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 64(DI)
 	VMOVUPS    Z2, 192(DI)
-	VMOVUPS    128(SI), Z2
+	VMOVUPS    128(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 256(DI)
 	VMOVUPS    Z2, 384(DI)
-	VMOVUPS    192(SI), Z2
+	VMOVUPS    192(BX), Z2
 	VPSLLW     $0x08, Z2, Z1
 	VPANDD     Z0, Z2, Z2
 	VMOVUPS    Z1, 320(DI)
@@ -15691,19 +16673,25 @@ columns3:
 	VPORD      Z8, Z4, Z4
 	VMOVUPS    Z4, 448(R8)
 	ADDQ       $0x00000200, R8
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	ADDQ       $0x00000100, BX
-	ADDQ       $0x00000100, SI
-	SUBQ       $0x04, R9
-	JG         columns3
-	LEAQ       (R8), R8
-	ADDQ       Tile_CodeStride+0(AX), CX
-	ADDQ       Tile_HeaderStride+0(AX), DX
-	SUBQ       $0x01, 576(SP)
-	JG         group1
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+
+skip4:
+	ORQ  $0x00003000, SI
+	ADDQ $0x40, SI
+	ANDQ $-12289, SI
+	ADDQ $0x00000100, BX
+	SUBQ $0x04, R9
+	JG   columns3
+	LEAQ (R8), R8
+	ADDQ Tile_CodeStride+0(AX), CX
+	ADDQ Tile_HeaderStride+0(AX), DX
+	SUBQ $0x01, 592(SP)
+	JG   group1
 	VZEROUPPER
 	RET
 
@@ -18108,10 +19096,24 @@ join5:
 
 // func pairsFP8x1(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x1(SB), $16-8
+TEXT ·pairsFP8x1(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	MOVQ    Tile_halves+0(AX), BX
 	VMOVUPS (BX), Z21
 	VMOVUPS 64(BX), Z22
@@ -18120,14 +19122,14 @@ TEXT ·pairsFP8x1(SB), $16-8
 	VMOVUPS constant24<>+0(SB), Z25
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z4
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z4, (BX)
 	VMOVUPS Z4, 64(BX)
 	VMOVUPS Z4, 128(BX)
@@ -18136,21 +19138,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X0, X0, X0
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -18170,7 +19172,7 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R9
 
 columns5:
-	VMOVUPS      (SI), Z5
+	VMOVUPS      (BX), Z5
 	VMOVAPS      Z5, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z5, Z6
@@ -18178,7 +19180,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z5, Z6
 	VPUNPCKLBW   Z6, Z4, Z5
 	VPUNPCKHBW   Z6, Z4, Z6
-	VMOVUPS      64(SI), Z7
+	VMOVUPS      64(BX), Z7
 	VMOVAPS      Z7, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z7, Z8
@@ -18203,7 +19205,7 @@ columns5:
 	// VDPBF16PS Z4, Z8, Z3
 	LONG         $0x483ef262
 	WORD         $0xdc52
-	VMOVUPS      128(SI), Z5
+	VMOVUPS      128(BX), Z5
 	VMOVAPS      Z5, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z5, Z6
@@ -18211,7 +19213,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z5, Z6
 	VPUNPCKLBW   Z6, Z4, Z5
 	VPUNPCKHBW   Z6, Z4, Z6
-	VMOVUPS      192(SI), Z7
+	VMOVUPS      192(BX), Z7
 	VMOVAPS      Z7, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z7, Z8
@@ -18236,7 +19238,7 @@ columns5:
 	// VDPBF16PS Z4, Z8, Z12
 	LONG         $0x483e7262
 	WORD         $0xe452
-	VMOVUPS      256(SI), Z5
+	VMOVUPS      256(BX), Z5
 	VMOVAPS      Z5, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z5, Z6
@@ -18244,7 +19246,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z5, Z6
 	VPUNPCKLBW   Z6, Z4, Z5
 	VPUNPCKHBW   Z6, Z4, Z6
-	VMOVUPS      320(SI), Z7
+	VMOVUPS      320(BX), Z7
 	VMOVAPS      Z7, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z7, Z8
@@ -18269,7 +19271,7 @@ columns5:
 	// VDPBF16PS Z4, Z8, Z16
 	LONG         $0x483ee262
 	WORD         $0xc452
-	VMOVUPS      384(SI), Z5
+	VMOVUPS      384(BX), Z5
 	VMOVAPS      Z5, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z5, Z6
@@ -18277,7 +19279,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z5, Z6
 	VPUNPCKLBW   Z6, Z4, Z5
 	VPUNPCKHBW   Z6, Z4, Z6
-	VMOVUPS      448(SI), Z7
+	VMOVUPS      448(BX), Z7
 	VMOVAPS      Z7, Z4
 	VPERMI2B     Z22, Z21, Z4
 	VMOVAPS      Z7, Z8
@@ -18302,60 +19304,66 @@ columns5:
 	// VDPBF16PS Z4, Z8, Z20
 	LONG       $0x483ee262
 	WORD       $0xe452
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	PREFETCHT0 256(BX)
-	PREFETCHT0 320(BX)
-	PREFETCHT0 384(BX)
-	PREFETCHT0 448(BX)
-	ADDQ       $0x00000200, BX
-	ADDQ       $0x00000200, SI
-	ADDQ       $0x10, R8
-	SUBQ       $0x08, R9
-	JG         columns5
-	VADDPS     Z9, Z0, Z0
-	VADDPS     Z10, Z1, Z1
-	VADDPS     Z11, Z2, Z2
-	VADDPS     Z12, Z3, Z3
-	VADDPS     Z13, Z0, Z0
-	VADDPS     Z14, Z1, Z1
-	VADDPS     Z15, Z2, Z2
-	VADDPS     Z16, Z3, Z3
-	VADDPS     Z17, Z0, Z0
-	VADDPS     Z18, Z1, Z1
-	VADDPS     Z19, Z2, Z2
-	VADDPS     Z20, Z3, Z3
-	VMOVUPS    constant25<>+0(SB), Z5
-	VMOVUPS    constant26<>+0(SB), Z6
-	VMOVAPS    Z6, Z4
-	VPERMI2PS  Z1, Z0, Z4
-	VPERMT2PS  Z1, Z5, Z0
-	VMOVAPS    Z4, Z1
-	VMOVAPS    Z6, Z4
-	VPERMI2PS  Z3, Z2, Z4
-	VPERMT2PS  Z3, Z5, Z2
-	VMOVAPS    Z4, Z3
-	CMPB       Format_Header+0(AX), $0x01
-	JE         skip7
-	JA         skip9
-	VMOVUPS    constant6<>+0(SB), Z5
-	VMOVUPS    constant6<>+0(SB), Z6
-	VMOVUPS    constant6<>+0(SB), Z7
-	VMOVUPS    constant6<>+0(SB), Z8
-	JMP        join8
+	CMPQ       SI, (SP)
+	JAE        skip6
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+	PREFETCHT1 64(SI)
+	PREFETCHT1 4160(SI)
+	PREFETCHT1 8256(SI)
+	PREFETCHT1 12352(SI)
 
-skip9:
+skip6:
+	ORQ       $0x00003000, SI
+	ADDQ      $0x00000080, SI
+	ANDQ      $-12289, SI
+	ADDQ      $0x00000200, BX
+	ADDQ      $0x10, R8
+	SUBQ      $0x08, R9
+	JG        columns5
+	VADDPS    Z9, Z0, Z0
+	VADDPS    Z10, Z1, Z1
+	VADDPS    Z11, Z2, Z2
+	VADDPS    Z12, Z3, Z3
+	VADDPS    Z13, Z0, Z0
+	VADDPS    Z14, Z1, Z1
+	VADDPS    Z15, Z2, Z2
+	VADDPS    Z16, Z3, Z3
+	VADDPS    Z17, Z0, Z0
+	VADDPS    Z18, Z1, Z1
+	VADDPS    Z19, Z2, Z2
+	VADDPS    Z20, Z3, Z3
+	VMOVUPS   constant25<>+0(SB), Z5
+	VMOVUPS   constant26<>+0(SB), Z6
+	VMOVAPS   Z6, Z4
+	VPERMI2PS Z1, Z0, Z4
+	VPERMT2PS Z1, Z5, Z0
+	VMOVAPS   Z4, Z1
+	VMOVAPS   Z6, Z4
+	VPERMI2PS Z3, Z2, Z4
+	VPERMT2PS Z3, Z5, Z2
+	VMOVAPS   Z4, Z3
+	CMPB      Format_Header+0(AX), $0x01
+	JE        skip8
+	JA        skip10
+	VMOVUPS   constant6<>+0(SB), Z5
+	VMOVUPS   constant6<>+0(SB), Z6
+	VMOVUPS   constant6<>+0(SB), Z7
+	VMOVUPS   constant6<>+0(SB), Z8
+	JMP       join9
+
+skip10:
 	VMOVUPS (DX), Z5
 	VMOVUPS 64(DX), Z6
 	VMOVUPS 128(DX), Z7
 	VMOVUPS 192(DX), Z8
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z4
 	VPMOVZXBD    (DX), Z5
 	VPSLLD       Format_ScaleShift+0(AX), Z5, Z5
@@ -18370,7 +19378,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z8, Z8
 	VPADDD       Z4, Z8, Z8
 
-join6:
+join7:
 	VFMADD213PS (DI), Z5, Z0
 	VMOVUPS     Z0, (DI)
 	VFMADD213PS 64(DI), Z6, Z1
@@ -18381,10 +19389,10 @@ join6:
 	VMOVUPS     Z3, 192(DI)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 24(SP)
 	JG          group3
 	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	SUBQ        $0x01, 16(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
@@ -18421,10 +19429,24 @@ GLOBL constant26<>(SB), RODATA|NOPTR, $64
 
 // func pairsFP8x2(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x2(SB), $16-8
+TEXT ·pairsFP8x2(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	MOVQ    Tile_halves+0(AX), BX
 	VMOVUPS (BX), Z21
 	VMOVUPS 64(BX), Z22
@@ -18434,19 +19456,19 @@ TEXT ·pairsFP8x2(SB), $16-8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z8
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
 	VMOVUPS Z8, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z8, (BX)
 	VMOVUPS Z8, 64(BX)
 	VMOVUPS Z8, 128(BX)
@@ -18455,21 +19477,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X0, X0, X0
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -18489,7 +19511,7 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z9
+	VMOVUPS      (BX), Z9
 	VMOVAPS      Z9, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z9, Z10
@@ -18497,7 +19519,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z9, Z10
 	VPUNPCKLBW   Z10, Z8, Z9
 	VPUNPCKHBW   Z10, Z8, Z10
-	VMOVUPS      64(SI), Z11
+	VMOVUPS      64(BX), Z11
 	VMOVAPS      Z11, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z11, Z12
@@ -18539,7 +19561,7 @@ columns5:
 	// VDPBF16PS Z8, Z12, Z7
 	LONG         $0x481ed262
 	WORD         $0xf852
-	VMOVUPS      128(SI), Z9
+	VMOVUPS      128(BX), Z9
 	VMOVAPS      Z9, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z9, Z10
@@ -18547,7 +19569,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z9, Z10
 	VPUNPCKLBW   Z10, Z8, Z9
 	VPUNPCKHBW   Z10, Z8, Z10
-	VMOVUPS      192(SI), Z11
+	VMOVUPS      192(BX), Z11
 	VMOVAPS      Z11, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z11, Z12
@@ -18589,7 +19611,7 @@ columns5:
 	// VDPBF16PS Z8, Z12, Z20
 	LONG         $0x481ec262
 	WORD         $0xe052
-	VMOVUPS      256(SI), Z9
+	VMOVUPS      256(BX), Z9
 	VMOVAPS      Z9, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z9, Z10
@@ -18597,7 +19619,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z9, Z10
 	VPUNPCKLBW   Z10, Z8, Z9
 	VPUNPCKHBW   Z10, Z8, Z10
-	VMOVUPS      320(SI), Z11
+	VMOVUPS      320(BX), Z11
 	VMOVAPS      Z11, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z11, Z12
@@ -18639,7 +19661,7 @@ columns5:
 	// VDPBF16PS Z8, Z12, Z7
 	LONG         $0x481ed262
 	WORD         $0xf852
-	VMOVUPS      384(SI), Z9
+	VMOVUPS      384(BX), Z9
 	VMOVAPS      Z9, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z9, Z10
@@ -18647,7 +19669,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z9, Z10
 	VPUNPCKLBW   Z10, Z8, Z9
 	VPUNPCKHBW   Z10, Z8, Z10
-	VMOVUPS      448(SI), Z11
+	VMOVUPS      448(BX), Z11
 	VMOVAPS      Z11, Z8
 	VPERMI2B     Z22, Z21, Z8
 	VMOVAPS      Z11, Z12
@@ -18689,64 +19711,70 @@ columns5:
 	// VDPBF16PS Z8, Z12, Z20
 	LONG       $0x481ec262
 	WORD       $0xe052
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	PREFETCHT0 256(BX)
-	PREFETCHT0 320(BX)
-	PREFETCHT0 384(BX)
-	PREFETCHT0 448(BX)
-	ADDQ       $0x00000200, BX
-	ADDQ       $0x00000200, SI
-	ADDQ       $0x10, R8
-	SUBQ       $0x08, R10
-	JG         columns5
-	VADDPS     Z13, Z0, Z0
-	VADDPS     Z14, Z1, Z1
-	VADDPS     Z15, Z2, Z2
-	VADDPS     Z16, Z3, Z3
-	VADDPS     Z17, Z4, Z4
-	VADDPS     Z18, Z5, Z5
-	VADDPS     Z19, Z6, Z6
-	VADDPS     Z20, Z7, Z7
-	VMOVUPS    constant25<>+0(SB), Z9
-	VMOVUPS    constant26<>+0(SB), Z10
-	VMOVAPS    Z10, Z8
-	VPERMI2PS  Z1, Z0, Z8
-	VPERMT2PS  Z1, Z9, Z0
-	VMOVAPS    Z8, Z1
-	VMOVAPS    Z10, Z8
-	VPERMI2PS  Z3, Z2, Z8
-	VPERMT2PS  Z3, Z9, Z2
-	VMOVAPS    Z8, Z3
-	VMOVAPS    Z10, Z8
-	VPERMI2PS  Z5, Z4, Z8
-	VPERMT2PS  Z5, Z9, Z4
-	VMOVAPS    Z8, Z5
-	VMOVAPS    Z10, Z8
-	VPERMI2PS  Z7, Z6, Z8
-	VPERMT2PS  Z7, Z9, Z6
-	VMOVAPS    Z8, Z7
-	CMPB       Format_Header+0(AX), $0x01
-	JE         skip7
-	JA         skip9
-	VMOVUPS    constant6<>+0(SB), Z9
-	VMOVUPS    constant6<>+0(SB), Z10
-	VMOVUPS    constant6<>+0(SB), Z11
-	VMOVUPS    constant6<>+0(SB), Z12
-	JMP        join8
+	CMPQ       SI, (SP)
+	JAE        skip6
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+	PREFETCHT1 64(SI)
+	PREFETCHT1 4160(SI)
+	PREFETCHT1 8256(SI)
+	PREFETCHT1 12352(SI)
 
-skip9:
+skip6:
+	ORQ       $0x00003000, SI
+	ADDQ      $0x00000080, SI
+	ANDQ      $-12289, SI
+	ADDQ      $0x00000200, BX
+	ADDQ      $0x10, R8
+	SUBQ      $0x08, R10
+	JG        columns5
+	VADDPS    Z13, Z0, Z0
+	VADDPS    Z14, Z1, Z1
+	VADDPS    Z15, Z2, Z2
+	VADDPS    Z16, Z3, Z3
+	VADDPS    Z17, Z4, Z4
+	VADDPS    Z18, Z5, Z5
+	VADDPS    Z19, Z6, Z6
+	VADDPS    Z20, Z7, Z7
+	VMOVUPS   constant25<>+0(SB), Z9
+	VMOVUPS   constant26<>+0(SB), Z10
+	VMOVAPS   Z10, Z8
+	VPERMI2PS Z1, Z0, Z8
+	VPERMT2PS Z1, Z9, Z0
+	VMOVAPS   Z8, Z1
+	VMOVAPS   Z10, Z8
+	VPERMI2PS Z3, Z2, Z8
+	VPERMT2PS Z3, Z9, Z2
+	VMOVAPS   Z8, Z3
+	VMOVAPS   Z10, Z8
+	VPERMI2PS Z5, Z4, Z8
+	VPERMT2PS Z5, Z9, Z4
+	VMOVAPS   Z8, Z5
+	VMOVAPS   Z10, Z8
+	VPERMI2PS Z7, Z6, Z8
+	VPERMT2PS Z7, Z9, Z6
+	VMOVAPS   Z8, Z7
+	CMPB      Format_Header+0(AX), $0x01
+	JE        skip8
+	JA        skip10
+	VMOVUPS   constant6<>+0(SB), Z9
+	VMOVUPS   constant6<>+0(SB), Z10
+	VMOVUPS   constant6<>+0(SB), Z11
+	VMOVUPS   constant6<>+0(SB), Z12
+	JMP       join9
+
+skip10:
 	VMOVUPS (DX), Z9
 	VMOVUPS 64(DX), Z10
 	VMOVUPS 128(DX), Z11
 	VMOVUPS 192(DX), Z12
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z8
 	VPMOVZXBD    (DX), Z9
 	VPSLLD       Format_ScaleShift+0(AX), Z9, Z9
@@ -18761,7 +19789,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z12, Z12
 	VPADDD       Z8, Z12, Z12
 
-join6:
+join7:
 	VFMADD213PS (DI), Z9, Z0
 	VMOVUPS     Z0, (DI)
 	VFMADD213PS 64(DI), Z10, Z1
@@ -18782,20 +19810,34 @@ join6:
 	VMOVUPS     Z7, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 24(SP)
 	JG          group3
 	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	SUBQ        $0x01, 16(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func pairsFP8x3(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x3(SB), $16-8
+TEXT ·pairsFP8x3(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	MOVQ    Tile_halves+0(AX), BX
 	VMOVUPS (BX), Z17
 	VMOVUPS 64(BX), Z18
@@ -18805,24 +19847,24 @@ TEXT ·pairsFP8x3(SB), $16-8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z12
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
 	VMOVUPS Z12, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
 	VMOVUPS Z12, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z12, (BX)
 	VMOVUPS Z12, 64(BX)
 	VMOVUPS Z12, 128(BX)
@@ -18831,21 +19873,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	VXORPS X0, X0, X0
 	VXORPS X1, X1, X1
 	VXORPS X2, X2, X2
@@ -18861,7 +19903,7 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R10
 
 columns5:
-	VMOVUPS      (SI), Z13
+	VMOVUPS      (BX), Z13
 	VMOVAPS      Z13, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z13, Z14
@@ -18869,7 +19911,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z21, Z13, Z14
 	VPUNPCKLBW   Z14, Z12, Z13
 	VPUNPCKHBW   Z14, Z12, Z14
-	VMOVUPS      64(SI), Z15
+	VMOVUPS      64(BX), Z15
 	VMOVAPS      Z15, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z15, Z16
@@ -18928,7 +19970,7 @@ columns5:
 	// VDPBF16PS Z12, Z16, Z11
 	LONG         $0x407e5262
 	WORD         $0xdc52
-	VMOVUPS      128(SI), Z13
+	VMOVUPS      128(BX), Z13
 	VMOVAPS      Z13, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z13, Z14
@@ -18936,7 +19978,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z21, Z13, Z14
 	VPUNPCKLBW   Z14, Z12, Z13
 	VPUNPCKHBW   Z14, Z12, Z14
-	VMOVUPS      192(SI), Z15
+	VMOVUPS      192(BX), Z15
 	VMOVAPS      Z15, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z15, Z16
@@ -18995,7 +20037,7 @@ columns5:
 	// VDPBF16PS Z12, Z16, Z11
 	LONG         $0x407e5262
 	WORD         $0xdc52
-	VMOVUPS      256(SI), Z13
+	VMOVUPS      256(BX), Z13
 	VMOVAPS      Z13, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z13, Z14
@@ -19003,7 +20045,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z21, Z13, Z14
 	VPUNPCKLBW   Z14, Z12, Z13
 	VPUNPCKHBW   Z14, Z12, Z14
-	VMOVUPS      320(SI), Z15
+	VMOVUPS      320(BX), Z15
 	VMOVAPS      Z15, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z15, Z16
@@ -19062,7 +20104,7 @@ columns5:
 	// VDPBF16PS Z12, Z16, Z11
 	LONG         $0x407e5262
 	WORD         $0xdc52
-	VMOVUPS      384(SI), Z13
+	VMOVUPS      384(BX), Z13
 	VMOVAPS      Z13, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z13, Z14
@@ -19070,7 +20112,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z21, Z13, Z14
 	VPUNPCKLBW   Z14, Z12, Z13
 	VPUNPCKHBW   Z14, Z12, Z14
-	VMOVUPS      448(SI), Z15
+	VMOVUPS      448(BX), Z15
 	VMOVAPS      Z15, Z12
 	VPERMI2B     Z18, Z17, Z12
 	VMOVAPS      Z15, Z16
@@ -19129,64 +20171,70 @@ columns5:
 	// VDPBF16PS Z12, Z16, Z11
 	LONG       $0x407e5262
 	WORD       $0xdc52
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	PREFETCHT0 256(BX)
-	PREFETCHT0 320(BX)
-	PREFETCHT0 384(BX)
-	PREFETCHT0 448(BX)
-	ADDQ       $0x00000200, BX
-	ADDQ       $0x00000200, SI
-	ADDQ       $0x10, R8
-	SUBQ       $0x08, R10
-	JG         columns5
-	VMOVUPS    constant25<>+0(SB), Z13
-	VMOVUPS    constant26<>+0(SB), Z14
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z1, Z0, Z12
-	VPERMT2PS  Z1, Z13, Z0
-	VMOVAPS    Z12, Z1
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z3, Z2, Z12
-	VPERMT2PS  Z3, Z13, Z2
-	VMOVAPS    Z12, Z3
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z5, Z4, Z12
-	VPERMT2PS  Z5, Z13, Z4
-	VMOVAPS    Z12, Z5
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z7, Z6, Z12
-	VPERMT2PS  Z7, Z13, Z6
-	VMOVAPS    Z12, Z7
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z9, Z8, Z12
-	VPERMT2PS  Z9, Z13, Z8
-	VMOVAPS    Z12, Z9
-	VMOVAPS    Z14, Z12
-	VPERMI2PS  Z11, Z10, Z12
-	VPERMT2PS  Z11, Z13, Z10
-	VMOVAPS    Z12, Z11
-	CMPB       Format_Header+0(AX), $0x01
-	JE         skip7
-	JA         skip9
-	VMOVUPS    constant6<>+0(SB), Z13
-	VMOVUPS    constant6<>+0(SB), Z14
-	VMOVUPS    constant6<>+0(SB), Z15
-	VMOVUPS    constant6<>+0(SB), Z16
-	JMP        join8
+	CMPQ       SI, (SP)
+	JAE        skip6
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+	PREFETCHT1 64(SI)
+	PREFETCHT1 4160(SI)
+	PREFETCHT1 8256(SI)
+	PREFETCHT1 12352(SI)
 
-skip9:
+skip6:
+	ORQ       $0x00003000, SI
+	ADDQ      $0x00000080, SI
+	ANDQ      $-12289, SI
+	ADDQ      $0x00000200, BX
+	ADDQ      $0x10, R8
+	SUBQ      $0x08, R10
+	JG        columns5
+	VMOVUPS   constant25<>+0(SB), Z13
+	VMOVUPS   constant26<>+0(SB), Z14
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z1, Z0, Z12
+	VPERMT2PS Z1, Z13, Z0
+	VMOVAPS   Z12, Z1
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z3, Z2, Z12
+	VPERMT2PS Z3, Z13, Z2
+	VMOVAPS   Z12, Z3
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z5, Z4, Z12
+	VPERMT2PS Z5, Z13, Z4
+	VMOVAPS   Z12, Z5
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z7, Z6, Z12
+	VPERMT2PS Z7, Z13, Z6
+	VMOVAPS   Z12, Z7
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z9, Z8, Z12
+	VPERMT2PS Z9, Z13, Z8
+	VMOVAPS   Z12, Z9
+	VMOVAPS   Z14, Z12
+	VPERMI2PS Z11, Z10, Z12
+	VPERMT2PS Z11, Z13, Z10
+	VMOVAPS   Z12, Z11
+	CMPB      Format_Header+0(AX), $0x01
+	JE        skip8
+	JA        skip10
+	VMOVUPS   constant6<>+0(SB), Z13
+	VMOVUPS   constant6<>+0(SB), Z14
+	VMOVUPS   constant6<>+0(SB), Z15
+	VMOVUPS   constant6<>+0(SB), Z16
+	JMP       join9
+
+skip10:
 	VMOVUPS (DX), Z13
 	VMOVUPS 64(DX), Z14
 	VMOVUPS 128(DX), Z15
 	VMOVUPS 192(DX), Z16
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z12
 	VPMOVZXBD    (DX), Z13
 	VPSLLD       Format_ScaleShift+0(AX), Z13, Z13
@@ -19201,7 +20249,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z16, Z16
 	VPADDD       Z12, Z16, Z16
 
-join6:
+join7:
 	VFMADD213PS (DI), Z13, Z0
 	VMOVUPS     Z0, (DI)
 	VFMADD213PS 64(DI), Z14, Z1
@@ -19210,8 +20258,8 @@ join6:
 	VMOVUPS     Z2, 128(DI)
 	VFMADD213PS 192(DI), Z16, Z3
 	VMOVUPS     Z3, 192(DI)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R10
+	LEAQ        (DI)(R10*4), BX
 	VFMADD213PS (BX), Z13, Z4
 	VMOVUPS     Z4, (BX)
 	VFMADD213PS 64(BX), Z14, Z5
@@ -19220,7 +20268,7 @@ join6:
 	VMOVUPS     Z6, 128(BX)
 	VFMADD213PS 192(BX), Z16, Z7
 	VMOVUPS     Z7, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z13, Z8
 	VMOVUPS     Z8, (BX)
 	VFMADD213PS 64(BX), Z14, Z9
@@ -19231,20 +20279,34 @@ join6:
 	VMOVUPS     Z11, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 24(SP)
 	JG          group3
 	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	SUBQ        $0x01, 16(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func pairsFP8x4(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x4(SB), $16-8
+TEXT ·pairsFP8x4(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	MOVQ    Tile_halves+0(AX), BX
 	VMOVUPS (BX), Z21
 	VMOVUPS 64(BX), Z22
@@ -19254,29 +20316,29 @@ TEXT ·pairsFP8x4(SB), $16-8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z16
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
 	VMOVUPS Z16, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z16, (BX)
 	VMOVUPS Z16, 64(BX)
 	VMOVUPS Z16, 128(BX)
@@ -19285,21 +20347,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R8)(R9*2), R10
 	ADDQ   R9, R10
 	VXORPS X0, X0, X0
@@ -19321,7 +20383,7 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z17
+	VMOVUPS      (BX), Z17
 	VMOVAPS      Z17, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z17, Z18
@@ -19329,7 +20391,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z17, Z18
 	VPUNPCKLBW   Z18, Z16, Z17
 	VPUNPCKHBW   Z18, Z16, Z18
-	VMOVUPS      64(SI), Z19
+	VMOVUPS      64(BX), Z19
 	VMOVAPS      Z19, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z19, Z20
@@ -19405,7 +20467,7 @@ columns5:
 	// VDPBF16PS Z16, Z20, Z15
 	LONG         $0x405e3262
 	WORD         $0xf852
-	VMOVUPS      128(SI), Z17
+	VMOVUPS      128(BX), Z17
 	VMOVAPS      Z17, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z17, Z18
@@ -19413,7 +20475,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z17, Z18
 	VPUNPCKLBW   Z18, Z16, Z17
 	VPUNPCKHBW   Z18, Z16, Z18
-	VMOVUPS      192(SI), Z19
+	VMOVUPS      192(BX), Z19
 	VMOVAPS      Z19, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z19, Z20
@@ -19489,7 +20551,7 @@ columns5:
 	// VDPBF16PS Z16, Z20, Z15
 	LONG         $0x405e3262
 	WORD         $0xf852
-	VMOVUPS      256(SI), Z17
+	VMOVUPS      256(BX), Z17
 	VMOVAPS      Z17, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z17, Z18
@@ -19497,7 +20559,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z17, Z18
 	VPUNPCKLBW   Z18, Z16, Z17
 	VPUNPCKHBW   Z18, Z16, Z18
-	VMOVUPS      320(SI), Z19
+	VMOVUPS      320(BX), Z19
 	VMOVAPS      Z19, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z19, Z20
@@ -19573,7 +20635,7 @@ columns5:
 	// VDPBF16PS Z16, Z20, Z15
 	LONG         $0x405e3262
 	WORD         $0xf852
-	VMOVUPS      384(SI), Z17
+	VMOVUPS      384(BX), Z17
 	VMOVAPS      Z17, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z17, Z18
@@ -19581,7 +20643,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z25, Z17, Z18
 	VPUNPCKLBW   Z18, Z16, Z17
 	VPUNPCKHBW   Z18, Z16, Z18
-	VMOVUPS      448(SI), Z19
+	VMOVUPS      448(BX), Z19
 	VMOVAPS      Z19, Z16
 	VPERMI2B     Z22, Z21, Z16
 	VMOVAPS      Z19, Z20
@@ -19657,73 +20719,79 @@ columns5:
 	// VDPBF16PS Z16, Z20, Z15
 	LONG       $0x405e3262
 	WORD       $0xf852
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	PREFETCHT0 256(BX)
-	PREFETCHT0 320(BX)
-	PREFETCHT0 384(BX)
-	PREFETCHT0 448(BX)
-	ADDQ       $0x00000200, BX
-	ADDQ       $0x00000200, SI
-	ADDQ       $0x10, R8
-	ADDQ       $0x10, R10
-	SUBQ       $0x08, R11
-	JG         columns5
-	VMOVUPS    constant25<>+0(SB), Z17
-	VMOVUPS    constant26<>+0(SB), Z18
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z1, Z0, Z16
-	VPERMT2PS  Z1, Z17, Z0
-	VMOVAPS    Z16, Z1
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z3, Z2, Z16
-	VPERMT2PS  Z3, Z17, Z2
-	VMOVAPS    Z16, Z3
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z5, Z4, Z16
-	VPERMT2PS  Z5, Z17, Z4
-	VMOVAPS    Z16, Z5
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z7, Z6, Z16
-	VPERMT2PS  Z7, Z17, Z6
-	VMOVAPS    Z16, Z7
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z9, Z8, Z16
-	VPERMT2PS  Z9, Z17, Z8
-	VMOVAPS    Z16, Z9
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z11, Z10, Z16
-	VPERMT2PS  Z11, Z17, Z10
-	VMOVAPS    Z16, Z11
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z13, Z12, Z16
-	VPERMT2PS  Z13, Z17, Z12
-	VMOVAPS    Z16, Z13
-	VMOVAPS    Z18, Z16
-	VPERMI2PS  Z15, Z14, Z16
-	VPERMT2PS  Z15, Z17, Z14
-	VMOVAPS    Z16, Z15
-	CMPB       Format_Header+0(AX), $0x01
-	JE         skip7
-	JA         skip9
-	VMOVUPS    constant6<>+0(SB), Z17
-	VMOVUPS    constant6<>+0(SB), Z18
-	VMOVUPS    constant6<>+0(SB), Z19
-	VMOVUPS    constant6<>+0(SB), Z20
-	JMP        join8
+	CMPQ       SI, (SP)
+	JAE        skip6
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+	PREFETCHT1 64(SI)
+	PREFETCHT1 4160(SI)
+	PREFETCHT1 8256(SI)
+	PREFETCHT1 12352(SI)
 
-skip9:
+skip6:
+	ORQ       $0x00003000, SI
+	ADDQ      $0x00000080, SI
+	ANDQ      $-12289, SI
+	ADDQ      $0x00000200, BX
+	ADDQ      $0x10, R8
+	ADDQ      $0x10, R10
+	SUBQ      $0x08, R11
+	JG        columns5
+	VMOVUPS   constant25<>+0(SB), Z17
+	VMOVUPS   constant26<>+0(SB), Z18
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z1, Z0, Z16
+	VPERMT2PS Z1, Z17, Z0
+	VMOVAPS   Z16, Z1
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z3, Z2, Z16
+	VPERMT2PS Z3, Z17, Z2
+	VMOVAPS   Z16, Z3
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z5, Z4, Z16
+	VPERMT2PS Z5, Z17, Z4
+	VMOVAPS   Z16, Z5
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z7, Z6, Z16
+	VPERMT2PS Z7, Z17, Z6
+	VMOVAPS   Z16, Z7
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z9, Z8, Z16
+	VPERMT2PS Z9, Z17, Z8
+	VMOVAPS   Z16, Z9
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z11, Z10, Z16
+	VPERMT2PS Z11, Z17, Z10
+	VMOVAPS   Z16, Z11
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z13, Z12, Z16
+	VPERMT2PS Z13, Z17, Z12
+	VMOVAPS   Z16, Z13
+	VMOVAPS   Z18, Z16
+	VPERMI2PS Z15, Z14, Z16
+	VPERMT2PS Z15, Z17, Z14
+	VMOVAPS   Z16, Z15
+	CMPB      Format_Header+0(AX), $0x01
+	JE        skip8
+	JA        skip10
+	VMOVUPS   constant6<>+0(SB), Z17
+	VMOVUPS   constant6<>+0(SB), Z18
+	VMOVUPS   constant6<>+0(SB), Z19
+	VMOVUPS   constant6<>+0(SB), Z20
+	JMP       join9
+
+skip10:
 	VMOVUPS (DX), Z17
 	VMOVUPS 64(DX), Z18
 	VMOVUPS 128(DX), Z19
 	VMOVUPS 192(DX), Z20
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z16
 	VPMOVZXBD    (DX), Z17
 	VPSLLD       Format_ScaleShift+0(AX), Z17, Z17
@@ -19738,7 +20806,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z20, Z20
 	VPADDD       Z16, Z20, Z20
 
-join6:
+join7:
 	VFMADD213PS (DI), Z17, Z0
 	VMOVUPS     Z0, (DI)
 	VFMADD213PS 64(DI), Z18, Z1
@@ -19747,8 +20815,8 @@ join6:
 	VMOVUPS     Z2, 128(DI)
 	VFMADD213PS 192(DI), Z20, Z3
 	VMOVUPS     Z3, 192(DI)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R10
+	LEAQ        (DI)(R10*4), BX
 	VFMADD213PS (BX), Z17, Z4
 	VMOVUPS     Z4, (BX)
 	VFMADD213PS 64(BX), Z18, Z5
@@ -19757,7 +20825,7 @@ join6:
 	VMOVUPS     Z6, 128(BX)
 	VFMADD213PS 192(BX), Z20, Z7
 	VMOVUPS     Z7, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z17, Z8
 	VMOVUPS     Z8, (BX)
 	VFMADD213PS 64(BX), Z18, Z9
@@ -19766,7 +20834,7 @@ join6:
 	VMOVUPS     Z10, 128(BX)
 	VFMADD213PS 192(BX), Z20, Z11
 	VMOVUPS     Z11, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z17, Z12
 	VMOVUPS     Z12, (BX)
 	VFMADD213PS 64(BX), Z18, Z13
@@ -19777,20 +20845,34 @@ join6:
 	VMOVUPS     Z15, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 24(SP)
 	JG          group3
 	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	SUBQ        $0x01, 16(SP)
 	JG          panel1
 	VZEROUPPER
 	RET
 
 // func pairsFP8x5(t *Tile)
 // Requires: AVX, AVX512BW, AVX512F, AVX512VBMI, MMX+
-TEXT ·pairsFP8x5(SB), $16-8
+TEXT ·pairsFP8x5(SB), $32-8
 	MOVQ    t+0(FP), AX
 	MOVQ    Tile_Codes+0(AX), CX
 	MOVQ    Tile_Headers+0(AX), DX
+	MOVQ    Tile_Codes+8(AX), BX
+	LEAQ    -12288(CX)(BX*1), BX
+	MOVQ    BX, (SP)
+	MOVQ    CX, BX
+	SUBQ    DX, BX
+	SHRQ    $0x02, BX
+	ANDQ    $0x7f, BX
+	MOVQ    BX, 8(SP)
+	LEAQ    16384(CX), SI
+	MOVQ    SI, BX
+	ANDQ    $-16384, SI
+	SHRQ    $0x02, BX
+	ANDQ    $0x00000fff, BX
+	ADDQ    BX, SI
 	MOVQ    Tile_halves+0(AX), BX
 	VMOVUPS (BX), Z25
 	VMOVUPS 64(BX), Z26
@@ -19800,34 +20882,34 @@ TEXT ·pairsFP8x5(SB), $16-8
 	MOVQ    Tile_Out+0(AX), DI
 	MOVQ    Tile_XStride+0(AX), R9
 	MOVQ    Tile_Panels+0(AX), BX
-	MOVQ    BX, (SP)
+	MOVQ    BX, 16(SP)
 
 panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Z20
 	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
+	MOVQ    Tile_OutStride+0(AX), R8
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
 	VMOVUPS Z20, 192(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (BX)(R8*4), BX
 	VMOVUPS Z20, (BX)
 	VMOVUPS Z20, 64(BX)
 	VMOVUPS Z20, 128(BX)
@@ -19836,21 +20918,21 @@ panel1:
 skip2:
 	MOVQ Tile_X+0(AX), R8
 	MOVQ Tile_Groups+0(AX), BX
-	MOVQ BX, 8(SP)
+	MOVQ BX, 24(SP)
 
 group3:
-	MOVQ       Tile_Ahead+0(AX), BX
-	PREFETCHT0 (DX)(BX*1)
-	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
-	PREFETCHT0 64(DX)(BX*1)
-	PREFETCHT0 128(DX)(BX*1)
-	PREFETCHT0 192(DX)(BX*1)
-	PREFETCHT0 256(DX)(BX*1)
+	CMPQ       SI, (SP)
+	JAE        skip4
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
 
 skip4:
-	ADDQ   CX, BX
-	MOVQ   CX, SI
+	ORQ    $0x00003000, SI
+	ADDQ   8(SP), SI
+	ANDQ   $-12289, SI
+	MOVQ   CX, BX
 	LEAQ   (R8)(R9*2), R10
 	ADDQ   R9, R10
 	VXORPS X0, X0, X0
@@ -19876,7 +20958,7 @@ skip4:
 	MOVQ   Tile_Cols+0(AX), R11
 
 columns5:
-	VMOVUPS      (SI), Z21
+	VMOVUPS      (BX), Z21
 	VMOVAPS      Z21, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z21, Z22
@@ -19884,7 +20966,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z29, Z21, Z22
 	VPUNPCKLBW   Z22, Z20, Z21
 	VPUNPCKHBW   Z22, Z20, Z22
-	VMOVUPS      64(SI), Z23
+	VMOVUPS      64(BX), Z23
 	VMOVAPS      Z23, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z23, Z24
@@ -19977,7 +21059,7 @@ columns5:
 	// VDPBF16PS Z20, Z24, Z19
 	LONG         $0x403ea262
 	WORD         $0xdc52
-	VMOVUPS      128(SI), Z21
+	VMOVUPS      128(BX), Z21
 	VMOVAPS      Z21, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z21, Z22
@@ -19985,7 +21067,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z29, Z21, Z22
 	VPUNPCKLBW   Z22, Z20, Z21
 	VPUNPCKHBW   Z22, Z20, Z22
-	VMOVUPS      192(SI), Z23
+	VMOVUPS      192(BX), Z23
 	VMOVAPS      Z23, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z23, Z24
@@ -20078,7 +21160,7 @@ columns5:
 	// VDPBF16PS Z20, Z24, Z19
 	LONG         $0x403ea262
 	WORD         $0xdc52
-	VMOVUPS      256(SI), Z21
+	VMOVUPS      256(BX), Z21
 	VMOVAPS      Z21, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z21, Z22
@@ -20086,7 +21168,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z29, Z21, Z22
 	VPUNPCKLBW   Z22, Z20, Z21
 	VPUNPCKHBW   Z22, Z20, Z22
-	VMOVUPS      320(SI), Z23
+	VMOVUPS      320(BX), Z23
 	VMOVAPS      Z23, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z23, Z24
@@ -20179,7 +21261,7 @@ columns5:
 	// VDPBF16PS Z20, Z24, Z19
 	LONG         $0x403ea262
 	WORD         $0xdc52
-	VMOVUPS      384(SI), Z21
+	VMOVUPS      384(BX), Z21
 	VMOVAPS      Z21, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z21, Z22
@@ -20187,7 +21269,7 @@ columns5:
 	VPTERNLOGD   $0xf8, Z29, Z21, Z22
 	VPUNPCKLBW   Z22, Z20, Z21
 	VPUNPCKHBW   Z22, Z20, Z22
-	VMOVUPS      448(SI), Z23
+	VMOVUPS      448(BX), Z23
 	VMOVAPS      Z23, Z20
 	VPERMI2B     Z26, Z25, Z20
 	VMOVAPS      Z23, Z24
@@ -20280,81 +21362,87 @@ columns5:
 	// VDPBF16PS Z20, Z24, Z19
 	LONG       $0x403ea262
 	WORD       $0xdc52
-	PREFETCHT0 (BX)
-	PREFETCHT0 64(BX)
-	PREFETCHT0 128(BX)
-	PREFETCHT0 192(BX)
-	PREFETCHT0 256(BX)
-	PREFETCHT0 320(BX)
-	PREFETCHT0 384(BX)
-	PREFETCHT0 448(BX)
-	ADDQ       $0x00000200, BX
-	ADDQ       $0x00000200, SI
-	ADDQ       $0x10, R8
-	ADDQ       $0x10, R10
-	SUBQ       $0x08, R11
-	JG         columns5
-	VMOVUPS    constant25<>+0(SB), Z21
-	VMOVUPS    constant26<>+0(SB), Z22
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z1, Z0, Z20
-	VPERMT2PS  Z1, Z21, Z0
-	VMOVAPS    Z20, Z1
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z3, Z2, Z20
-	VPERMT2PS  Z3, Z21, Z2
-	VMOVAPS    Z20, Z3
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z5, Z4, Z20
-	VPERMT2PS  Z5, Z21, Z4
-	VMOVAPS    Z20, Z5
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z7, Z6, Z20
-	VPERMT2PS  Z7, Z21, Z6
-	VMOVAPS    Z20, Z7
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z9, Z8, Z20
-	VPERMT2PS  Z9, Z21, Z8
-	VMOVAPS    Z20, Z9
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z11, Z10, Z20
-	VPERMT2PS  Z11, Z21, Z10
-	VMOVAPS    Z20, Z11
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z13, Z12, Z20
-	VPERMT2PS  Z13, Z21, Z12
-	VMOVAPS    Z20, Z13
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z15, Z14, Z20
-	VPERMT2PS  Z15, Z21, Z14
-	VMOVAPS    Z20, Z15
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z17, Z16, Z20
-	VPERMT2PS  Z17, Z21, Z16
-	VMOVAPS    Z20, Z17
-	VMOVAPS    Z22, Z20
-	VPERMI2PS  Z19, Z18, Z20
-	VPERMT2PS  Z19, Z21, Z18
-	VMOVAPS    Z20, Z19
-	CMPB       Format_Header+0(AX), $0x01
-	JE         skip7
-	JA         skip9
-	VMOVUPS    constant6<>+0(SB), Z21
-	VMOVUPS    constant6<>+0(SB), Z22
-	VMOVUPS    constant6<>+0(SB), Z23
-	VMOVUPS    constant6<>+0(SB), Z24
-	JMP        join8
+	CMPQ       SI, (SP)
+	JAE        skip6
+	PREFETCHT1 (SI)
+	PREFETCHT1 4096(SI)
+	PREFETCHT1 8192(SI)
+	PREFETCHT1 12288(SI)
+	PREFETCHT1 64(SI)
+	PREFETCHT1 4160(SI)
+	PREFETCHT1 8256(SI)
+	PREFETCHT1 12352(SI)
 
-skip9:
+skip6:
+	ORQ       $0x00003000, SI
+	ADDQ      $0x00000080, SI
+	ANDQ      $-12289, SI
+	ADDQ      $0x00000200, BX
+	ADDQ      $0x10, R8
+	ADDQ      $0x10, R10
+	SUBQ      $0x08, R11
+	JG        columns5
+	VMOVUPS   constant25<>+0(SB), Z21
+	VMOVUPS   constant26<>+0(SB), Z22
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z1, Z0, Z20
+	VPERMT2PS Z1, Z21, Z0
+	VMOVAPS   Z20, Z1
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z3, Z2, Z20
+	VPERMT2PS Z3, Z21, Z2
+	VMOVAPS   Z20, Z3
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z5, Z4, Z20
+	VPERMT2PS Z5, Z21, Z4
+	VMOVAPS   Z20, Z5
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z7, Z6, Z20
+	VPERMT2PS Z7, Z21, Z6
+	VMOVAPS   Z20, Z7
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z9, Z8, Z20
+	VPERMT2PS Z9, Z21, Z8
+	VMOVAPS   Z20, Z9
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z11, Z10, Z20
+	VPERMT2PS Z11, Z21, Z10
+	VMOVAPS   Z20, Z11
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z13, Z12, Z20
+	VPERMT2PS Z13, Z21, Z12
+	VMOVAPS   Z20, Z13
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z15, Z14, Z20
+	VPERMT2PS Z15, Z21, Z14
+	VMOVAPS   Z20, Z15
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z17, Z16, Z20
+	VPERMT2PS Z17, Z21, Z16
+	VMOVAPS   Z20, Z17
+	VMOVAPS   Z22, Z20
+	VPERMI2PS Z19, Z18, Z20
+	VPERMT2PS Z19, Z21, Z18
+	VMOVAPS   Z20, Z19
+	CMPB      Format_Header+0(AX), $0x01
+	JE        skip8
+	JA        skip10
+	VMOVUPS   constant6<>+0(SB), Z21
+	VMOVUPS   constant6<>+0(SB), Z22
+	VMOVUPS   constant6<>+0(SB), Z23
+	VMOVUPS   constant6<>+0(SB), Z24
+	JMP       join9
+
+skip10:
 	VMOVUPS (DX), Z21
 	VMOVUPS 64(DX), Z22
 	VMOVUPS 128(DX), Z23
 	VMOVUPS 192(DX), Z24
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Z20
 	VPMOVZXBD    (DX), Z21
 	VPSLLD       Format_ScaleShift+0(AX), Z21, Z21
@@ -20369,7 +21457,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Z24, Z24
 	VPADDD       Z20, Z24, Z24
 
-join6:
+join7:
 	VFMADD213PS (DI), Z21, Z0
 	VMOVUPS     Z0, (DI)
 	VFMADD213PS 64(DI), Z22, Z1
@@ -20378,8 +21466,8 @@ join6:
 	VMOVUPS     Z2, 128(DI)
 	VFMADD213PS 192(DI), Z24, Z3
 	VMOVUPS     Z3, 192(DI)
-	MOVQ        Tile_OutStride+0(AX), SI
-	LEAQ        (DI)(SI*4), BX
+	MOVQ        Tile_OutStride+0(AX), R10
+	LEAQ        (DI)(R10*4), BX
 	VFMADD213PS (BX), Z21, Z4
 	VMOVUPS     Z4, (BX)
 	VFMADD213PS 64(BX), Z22, Z5
@@ -20388,7 +21476,7 @@ join6:
 	VMOVUPS     Z6, 128(BX)
 	VFMADD213PS 192(BX), Z24, Z7
 	VMOVUPS     Z7, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z21, Z8
 	VMOVUPS     Z8, (BX)
 	VFMADD213PS 64(BX), Z22, Z9
@@ -20397,7 +21485,7 @@ join6:
 	VMOVUPS     Z10, 128(BX)
 	VFMADD213PS 192(BX), Z24, Z11
 	VMOVUPS     Z11, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z21, Z12
 	VMOVUPS     Z12, (BX)
 	VFMADD213PS 64(BX), Z22, Z13
@@ -20406,7 +21494,7 @@ join6:
 	VMOVUPS     Z14, 128(BX)
 	VFMADD213PS 192(BX), Z24, Z15
 	VMOVUPS     Z15, 192(BX)
-	LEAQ        (BX)(SI*4), BX
+	LEAQ        (BX)(R10*4), BX
 	VFMADD213PS (BX), Z21, Z16
 	VMOVUPS     Z16, (BX)
 	VFMADD213PS 64(BX), Z22, Z17
@@ -20417,10 +21505,10 @@ join6:
 	VMOVUPS     Z19, 192(BX)
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
-	SUBQ        $0x01, 8(SP)
+	SUBQ        $0x01, 24(SP)
 	JG          group3
 	ADDQ        $0x00000100, DI
-	SUBQ        $0x01, (SP)
+	SUBQ        $0x01, 16(SP)
 	JG          panel1
 	VZEROUPPER
 	RET

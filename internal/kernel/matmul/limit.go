@@ -9,11 +9,12 @@ import (
 const readBlock = 256
 
 // Read loads data, to the last whole 256 bytes, and does nothing with it: the
-// least that a product has to do with its weights. Whether prefetching helps
-// depends on the machine and on where the data is.
-func Read(data []byte, prefetch bool) {
+// least that a product has to do with its weights. An eager read keeps more loads
+// in flight, by prefetching or by taking several parts side by side. Which is
+// faster depends on the machine and on where the data is.
+func Read(data []byte, eager bool) {
 	kernel := active().read
-	if prefetch {
+	if eager {
 		kernel = active().readAhead
 	}
 	if whole := len(data) &^ (readBlock - 1); whole > 0 {

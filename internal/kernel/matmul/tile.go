@@ -128,7 +128,7 @@ type Tile struct {
 	// on by its stride after every group, also from one panel to the next.
 	Codes, Headers           []byte
 	CodeStride, HeaderStride int
-	Ahead                    int // how far beyond Codes and Headers to prefetch
+	Ahead                    int // a distance at which to prefetch Codes and Headers in order
 
 	X          []byte // Groups*Cols activations a row
 	XStride    int

@@ -46,10 +46,11 @@ type frame struct {
 	codec         codec
 	rows, vectors int // of activations, and of outputs in a strip
 	xBytes        int
+	prefetch      prefetcher
 
-	tile, codes, header, ahead, out, stats gp
-	strip                                  gp // its first output
-	w, x, x3, xStride                      gp // the next step, and the next activations of rows 0 and 3
+	tile, codes, header, out, stats gp
+	strip                           gp // its first output
+	w, x, x3, xStride               gp // the next step, and the next activations of rows 0 and 3
 }
 
 func newFrame(m machine, c codec, rows, vectors, xBytes int) *frame {
@@ -57,7 +58,7 @@ func newFrame(m machine, c codec, rows, vectors, xBytes int) *frame {
 	f.tile = asm.GP64()
 	asm.Load(asm.Param("t"), f.tile)
 	f.codes, f.header = loaded(f.field("Codes")), loaded(f.field("Headers"))
-	f.ahead, f.w = asm.GP64(), asm.GP64()
+	f.w, f.prefetch = asm.GP64(), newPrefetcher(f)
 	return f
 }
 
@@ -132,25 +133,11 @@ func (f *frame) clearIfFresh(spare vec) {
 
 func (f *frame) groups(group func()) {
 	repeat("group", counter(f.field("Groups")), 1, func() {
-		if f.codec != f32 && f.codec != bf16 {
-			f.prefetchHeader()
-		}
+		f.prefetch.header()
 		group()
 		asm.ADDQ(f.field("CodeStride"), f.codes)
 		asm.ADDQ(f.field("HeaderStride"), f.header)
 	})
-}
-
-func (f *frame) prefetchHeader() {
-	asm.MOVQ(f.field("Ahead"), f.ahead)
-	asm.PREFETCHT0(at(f.header, 0).Idx(f.ahead, 1))
-	asm.CMPB(f.format("Header"), imm(floatScales))
-	unless(asm.JB, func() {
-		for line := 1; line < 5; line++ {
-			asm.PREFETCHT0(at(f.header, line*cacheLine).Idx(f.ahead, 1))
-		}
-	})
-	asm.ADDQ(f.codes, f.ahead)
 }
 
 func (f *frame) strips(strip func()) {
@@ -179,18 +166,11 @@ func (f *frame) inStrip(array gp, v, size int) mem {
 	return address.Idx(f.strip, uint8(size))
 }
 
-// columns runs body on cols columns at a time, for count columns. Whichever
-// order the strips take, the prefetches run through memory in a straight line.
+// columns runs body on cols columns at a time, for count columns.
 func (f *frame) columns(count op, cols int, body func()) {
 	repeat("columns", count, cols, func() {
 		body()
-		used := f.codec.offset(cols) * f.vectors * f.lanes / panelRows
-		if f.codec != f32 && f.codec != bf16 {
-			for offset := 0; offset < used; offset += cacheLine {
-				asm.PREFETCHT0(at(f.ahead, offset))
-			}
-			asm.ADDQ(imm(used), f.ahead)
-		}
+		f.prefetch.steps(f.codec.offset(cols) * f.vectors * f.lanes / panelRows)
 		asm.ADDQ(imm(f.codec.offset(cols)), f.w)
 		for _, x := range []gp{f.x, f.x3} {
 			if x != nil {

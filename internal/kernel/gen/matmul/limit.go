@@ -1,19 +1,27 @@
 package main
 
-// read generates a loop that only loads.
-func read(m machine, name string, prefetch bool) {
-	const block, ahead = 256, 3 << 10
+import "math/bits"
+
+// read generates a loop that only loads, from one end to the other or from
+// several parts side by side.
+func read(m machine, name string, parts int) {
+	const block = 256
 	register("b.%s = %[1]s%s", name, m.name)
 	function(name+m.name, "func(data []byte)", func() {
-		data, v := base("data"), m.vec()
-		repeat("block", length("data"), block, func() {
-			for offset := 0; offset < block; offset += m.bytes() {
-				if prefetch && offset%cacheLine == 0 {
-					asm.PREFETCHT0(at(data, ahead+offset))
+		v, left, starts := m.vec(), length("data"), []gp{base("data")}
+		for len(starts) < parts {
+			start := loaded(left)
+			asm.SHRQ(imm(bits.TrailingZeros(uint(parts))), start)
+			asm.ADDQ(starts[len(starts)-1], start)
+			starts = append(starts, start)
+		}
+		repeat("block", left, block, func() {
+			for _, start := range starts {
+				for offset := 0; offset < block/parts; offset += m.bytes() {
+					asm.VMOVUPS(at(start, offset), v)
 				}
-				asm.VMOVUPS(at(data, offset), v)
+				asm.ADDQ(imm(block/parts), start)
 			}
-			asm.ADDQ(imm(block), data)
 		})
 	})
 }

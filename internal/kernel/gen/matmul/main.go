@@ -48,8 +48,8 @@ func generate(m machine, directory string) error {
 	installer("use"+m.name, func() {
 		floatKernels(m)
 		rowKernels(m)
-		read(m, "read", false)
-		read(m, "readAhead", true)
+		read(m, "read", 1)
+		read(m, "readAhead", streams)
 		if !m.wide {
 			dotKernels(m)
 		}

@@ -1,0 +1,104 @@
+package main
+
+import "github.com/mmcloughlin/avo/operand"
+
+// prefetcher emits prefetches in step with a kernel's reading.
+type prefetcher interface {
+	header()         // at the start of a group
+	steps(bytes int) // after so many bytes of it
+}
+
+func newPrefetcher(f *frame) prefetcher {
+	switch {
+	case f.codec == f32 || f.codec == bf16:
+		return inCache{}
+	case f.onePass():
+		return newAcrossPages(f)
+	default:
+		return straight{f, asm.GP64()}
+	}
+}
+
+// inCache is for weights that were just decoded.
+type inCache struct{}
+
+func (inCache) header()   {}
+func (inCache) steps(int) {}
+
+// straight fetches the group that is Tile.Ahead away in order, whichever order
+// the strips take.
+type straight struct {
+	f    *frame
+	next gp
+}
+
+func (s straight) header() {
+	asm.MOVQ(s.f.field("Ahead"), s.next)
+	asm.PREFETCHT0(at(s.f.header, 0).Idx(s.next, 1))
+	asm.CMPB(s.f.format("Header"), imm(floatScales))
+	unless(asm.JB, func() {
+		for line := 1; line < 5; line++ {
+			asm.PREFETCHT0(at(s.f.header, line*cacheLine).Idx(s.next, 1))
+		}
+	})
+	asm.ADDQ(s.f.codes, s.next)
+}
+
+func (s straight) steps(bytes int) {
+	for offset := 0; offset < bytes; offset += cacheLine {
+		asm.PREFETCHT0(at(s.next, offset))
+	}
+	asm.ADDQ(imm(bytes), s.next)
+}
+
+const (
+	page     = 4096
+	streams  = 4
+	pageBits = (streams - 1) * page
+)
+
+// acrossPages fetches the next four pages side by side while the kernel reads
+// these four in order. From memory, a Zen 2 core ran the INT8 product a third
+// faster than with one stream of prefetches, whatever its distance.
+type acrossPages struct {
+	next         gp  // within the first of the four pages
+	end, perHead mem // on the stack: where to stop, and how far a header moves next
+}
+
+func newAcrossPages(f *frame) acrossPages {
+	a := acrossPages{asm.GP64(), asm.AllocLocal(8), asm.AllocLocal(8)}
+	// A prefetch of a page that is not mapped walks the page table every time.
+	value := loaded(f.field("Codes").Offset(8))
+	asm.LEAQ(at(f.codes, -pageBits).Idx(value, 1), value)
+	asm.MOVQ(value, a.end)
+
+	asm.MOVQ(f.codes, value)
+	asm.SUBQ(f.header, value)
+	asm.SHRQ(imm(2), value)
+	asm.ANDQ(imm(127), value) // more than a header only if the tile starts within a group
+	asm.MOVQ(value, a.perHead)
+
+	asm.LEAQ(at(f.codes, streams*page), a.next)
+	asm.MOVQ(a.next, value)
+	asm.ANDQ(operand.I32(-streams*page), a.next)
+	asm.SHRQ(imm(2), value)
+	asm.ANDQ(imm(page-1), value)
+	asm.ADDQ(value, a.next)
+	return a
+}
+
+func (a acrossPages) header() { a.fetch(1, a.perHead) }
+
+func (a acrossPages) steps(bytes int) { a.fetch(bytes/streams/cacheLine, imm(bytes/streams)) }
+
+func (a acrossPages) fetch(lines int, advance op) {
+	asm.CMPQ(a.next, a.end)
+	unless(asm.JAE, func() {
+		for i := range lines * streams {
+			asm.PREFETCHT1(at(a.next, i%streams*page+i/streams*cacheLine))
+		}
+	})
+	asm.ORQ(imm(pageBits), a.next) // so that a carry skips the other three pages
+	asm.ADDQ(advance, a.next)
+	asm.ANDQ(operand.I32(^pageBits), a.next)
+}
