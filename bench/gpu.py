@@ -183,9 +183,10 @@ def compare_products(lowbit: Lowbit) -> list[Ratio]:
     return ratios
 
 
-def convert_on(device: str, threads: int, arguments: Sequence[str | Path], folder: Path) -> float:
+def convert_on(device: str, cores: Sequence[int], arguments: Sequence[str | Path], folder: Path) -> float:
     shutil.rmtree(folder / device, ignore_errors=True)
-    command = [program("lowbit"), *arguments, folder / device, "--device", device, "--threads", str(threads), "--quiet"]
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]
+    command = [*pinned, *map(str, [program("lowbit"), *arguments, folder / device]), "--device", device, "--quiet"]
     return timer(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))(1)
 
 
@@ -193,20 +194,21 @@ def compare_conversions(folder: Path) -> None:
     """Times the whole command, with the start of CUDA, on a model of 4.2 GB."""
     shapes: Shapes = {f"model.layers.{i}.mlp.down_proj.weight": (4096, 14336) for i in range(36)}
     source = write_model(folder / "source", {"model_type": "llama"}, shapes, shards=4)
+    every_core = sorted(os.sched_getaffinity(0))
     for name, arguments in {
         "fp8": ["quantize", "--scheme", "fp8", str(source)],
         "nvfp4": ["quantize", "--scheme", "nvfp4", str(source)],
         "nvfp4 search": ["quantize", "--scheme", "nvfp4", "--scales", "search", str(source)],
-        "int4 search": ["quantize", "--scheme", "int4", "--scales", "search", str(source)],
-        "dequantize int4": ["dequantize", str(folder / "int4")],
+        "dequantize nvfp4": ["dequantize", str(folder / "nvfp4")],
     }.items():
-        convert_on("cuda", 0, arguments, folder)  # fills the driver's cache of kernels
-        for threads in (2, os.cpu_count() or 1):
-            cpu, gpu = (convert_on(device, threads, arguments, folder) for device in ("cpu", "cuda"))
-            print(f"{name:<16} {threads:>3} threads  cpu {cpu:.2f} s  cuda {gpu:.2f} s ({cpu / gpu:.2f}x)", flush=True)
+        convert_on("cuda", every_core, arguments, folder)  # fills the driver's cache of kernels
+        for cores in (every_core[:2], every_core):
+            samples = [[convert_on(device, cores, arguments, folder) for device in ("cpu", "cuda")] for _ in range(ROUNDS)]
+            cpu, gpu = (statistics.median(side) for side in zip(*samples, strict=True))
+            print(f"{name:<16} {len(cores):>3} cores  cpu {cpu:.2f} s  cuda {gpu:.2f} s ({cpu / gpu:.2f}x)", flush=True)
         subprocess.run(["diff", "--recursive", "--brief", folder / "cpu", folder / "cuda"], check=True)
-        if name == "int4 search":
-            (folder / "cpu").rename(folder / "int4")
+        if name == "nvfp4":
+            (folder / "cpu").rename(folder / name)
 
 
 def main() -> None:

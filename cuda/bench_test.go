@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/lowbit-go/lowbit/dtype"
@@ -17,5 +18,20 @@ func BenchmarkQueue(b *testing.B) {
 		if err := s.Quantize(q, x); err != nil {
 			b.Fatal(err)
 		}
+	}
+}
+
+func BenchmarkUpload(b *testing.B) {
+	const size = 256 << 20
+	s := newStream(b)
+	dst := closeLater(b, must(s.device.Alloc(size)))
+	for name, host := range map[string][]byte{"pinned": closeLater(b, must(s.device.AllocPinned(size))).Bytes(), "pageable": make([]byte, size)} {
+		clear(host)
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(size)
+			for b.Loop() {
+				check(b, errors.Join(s.Upload(dst, host), s.Sync()))
+			}
+		})
 	}
 }

@@ -240,19 +240,18 @@ func TestGoroutinesShareAStream(t *testing.T) {
 func TestCloseWhileInUse(t *testing.T) {
 	d := ownDevice(t)
 	x := must(must(d.NewStream()).UploadDense(gaussian(1, dtype.BF16, 4, 64)))
-	started := make(chan struct{}, 4)
+	started := make(chan struct{})
+	start := sync.OnceFunc(func() { close(started) })
 	together(t, 5, func(i int) error {
 		if i == 0 {
 			<-started
 			return errors.Join(x.Close(), d.Close())
 		}
+		defer start()
 		s, err := d.NewStream()
 		q, tensorErr := d.NewTensor(quant.FP8(), 0, dtype.BF16, 4, 64)
-		for err = errors.Join(err, tensorErr); err == nil; err = s.Quantize(q, x) {
-			select {
-			case started <- struct{}{}:
-			default:
-			}
+		for err = errors.Join(err, tensorErr); err == nil; start() {
+			err = s.Quantize(q, x)
 		}
 		if errors.Is(err, ErrClosed) {
 			return nil

@@ -60,6 +60,9 @@ func devices(t testing.TB) []*Device {
 	return all
 }
 
+// NeedGPU is devices for the tests outside the package.
+func NeedGPU(t *testing.T) { devices(t) }
+
 func emulated(d *Device) bool { return d.info.Name == "emulator" }
 
 func closeLater[T interface{ Close() error }](t testing.TB, value T) T {

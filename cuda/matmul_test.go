@@ -9,6 +9,7 @@ import (
 
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/gpu/driver"
+	"github.com/lowbit-go/lowbit/internal/shapes"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -143,8 +144,9 @@ func TestScalesAreGatheredForProducts(t *testing.T) {
 			_, err := s.scalesFor(thread, q, scaleModes[c.recipe.Block()], room)
 			return err
 		}))
-		got := must(must(s.DownloadDense(must(must(s.device.WrapBuffer(uintptr(room.address), room.size)).Dense(dtype.F32, room.size/4)))).Float32s())
-		_, across := scales.Matrix()
+		down, across := scales.Matrix()
+		got := make([]float32, c.place(down-1, across-1)+1)
+		check(t, s.Download(shapes.AsBytes(got), must(s.device.WrapBuffer(uintptr(room.address), 4*len(got)))))
 		for i, want := range must(scales.Float32s()) {
 			if got := got[c.place(i/across, i%across)]; got != want {
 				t.Fatalf("%v: scale %d is %v, want %v", c.recipe, i, got, want)

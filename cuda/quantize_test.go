@@ -175,7 +175,7 @@ func TestEveryCodeDecodesAsOnTheCPU(t *testing.T) {
 // The matrix repeats one band of rows, so its planes must repeat the band's.
 func TestMoreThanFourBillionElements(t *testing.T) {
 	s := newStream(t)
-	if testing.Short() || s.device.info.Memory < 40<<30 {
+	if testing.Short() || s.device.info.Memory>>20 < 40<<10 {
 		t.Skip("needs 40 GiB of device memory and no -short")
 	}
 	const bandRows, bands = 128, 4200

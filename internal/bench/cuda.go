@@ -50,6 +50,10 @@ func CUDA() []Case {
 		}
 		add("quantize-graph", "fbgemm", t, large, (*gpuRun).convert)
 	}
+	for _, shape := range [][]int{{16384, 8191}, {1 << 24, 8}, {128, 1 << 20}} {
+		add("quantize", "fp8", dtype.BF16, shape, (*gpuRun).convert)
+		add("dequantize", "fp8", dtype.BF16, shape, (*gpuRun).convert)
+	}
 	for _, name := range []string{"nvfp4+search", "int4+search", "mxfp4+search"} {
 		add("quantize", name, dtype.BF16, large, (*gpuRun).convert)
 	}
@@ -116,7 +120,7 @@ var gaussianSample = sync.OnceValue(func() []float32 {
 	return values
 })
 
-// dense returns a matrix that repeats a sample, whose size divides its own.
+// dense returns a matrix that repeats a sample no larger than itself.
 func (g *gpuRun) dense(sample []float32, rows, cols int) *cuda.Dense {
 	x := owned(g, func() (*cuda.Dense, error) { return g.device.NewDense(g.dtype, rows, cols) })
 	part := func(start, size int) (view *cuda.Buffer) {

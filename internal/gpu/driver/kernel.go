@@ -3,6 +3,7 @@ package driver
 import (
 	"errors"
 	"fmt"
+	"math"
 	"unsafe"
 
 	"github.com/lowbit-go/lowbit/internal/gpu/native"
@@ -60,6 +61,9 @@ type launchAttribute struct {
 // start before the stream's previous kernel ends, and must wait for it themselves.
 func (t *Thread) Launch(k Kernel, groups, threads int, parameter unsafe.Pointer, early bool, s Stream) error {
 	const programmaticSerialization = 6
+	if groups > math.MaxInt32 {
+		return fmt.Errorf("the work takes %d thread blocks, and a launch has at most %d", groups, math.MaxInt32)
+	}
 	l := &t.launch
 	*l = launchArguments{
 		grid: [3]uint32{uint32(groups), 1, 1}, block: [3]uint32{uint32(threads), 1, 1},

@@ -25,6 +25,8 @@ namespace {
 enum Status { success = 0, invalidValue = 1, outOfMemory = 2, noDevice = 100, invalidContext = 201, invalidPTX = 218 };
 
 constexpr size_t capacity = 1 << 30;
+// So much of each allocation starts as junk, to expose reads of what nothing wrote.
+constexpr size_t poisoned = 1 << 20;
 
 using Kernel = void (*)(const Params&);
 const std::map<std::string, Kernel> kernels = {
@@ -107,7 +109,7 @@ Status cuMemAlloc_v2(char** pointer, size_t size) {
   return inContext([&] {
     if (size == 0) return invalidValue;
     if (size > capacity - allocated) return outOfMemory;
-    *pointer = static_cast<char*>(memset(aligned_alloc(256, (size + 255) & ~255), 0xA5, size));
+    *pointer = static_cast<char*>(memset(aligned_alloc(256, (size + 255) & ~255), 0xA5, min(size, poisoned)));
     allocated += allocations[*pointer] = size;
     return success;
   });

@@ -8,11 +8,19 @@ import (
 const (
 	tileSize    = 128
 	shortestRun = 4
+	// eagerBytes of input are prefetched while the previous kernel ends. On an H100, per-row
+	// FP8 of 2048x4096 took 9.8 µs with none, 8.8 with this, and 9.4 with all 16 MiB.
+	eagerBytes = 8 << 20
+	// lookaheadBytes is how far ahead of itself a tile prefetches. That took both copies
+	// of MXFP8 from 0.935 of a copy's rate to 0.948; 8 MiB gave 0.90.
+	lookaheadBytes = 3 << 20
+	// A thread takes two runs of 32 bytes. Halving or doubling either changed rows by under 1%.
+	runBytes, usualSlots = 32, 2
 )
 
 // setRun picks the longest run that divides every length and suits the input's alignment.
 func (q *quantizer) setRun(a, b int) int {
-	for run := pick(Tune.Run, 32/q.x.size()); run >= shortestRun; run /= 2 {
+	for run := runBytes / q.x.size(); run >= shortestRun; run /= 2 {
 		if a%run == 0 && b%run == 0 && q.x.aligned(run) {
 			q.runShift, q.ragged = log2(run), false
 			return run
@@ -28,7 +36,7 @@ func (q *quantizer) setRun(a, b int) int {
 func (q *quantizer) useRows(split bool) bool {
 	l, flat := flattened(q.layout, q.elem)
 	run := q.setRun(l.Cols, l.BlockCols)
-	length, slots := l.BlockCols, pick(Tune.Slots, 2)
+	length, slots := l.BlockCols, usualSlots
 	if split = split || l.BlockRows > 1 || length > maxThreads*maxSlots*run; split {
 		if q.layout.GridCols > 1 {
 			return false
@@ -36,24 +44,25 @@ func (q *quantizer) useRows(split bool) bool {
 		if blocksOf(&l) > 1 {
 			l, flat = q.layout, false
 		}
-		length = min(l.Cols, pick(Tune.Threads, usualThreads)*slots*run)
+		length = min(l.Cols, usualThreads*slots*run)
 	} else if q.layout.GridCols > 1 && length%recipe.CodesPerByte(q.elem) != 0 {
 		return false
 	}
 
 	runs := shapes.CeilDiv(length, run)
-	if runs <= 2 { // a thread that took both would use a quarter of each cache line at a time
+	if runs <= 2 { // one thread to a block measured 3% slower on MXFP8
 		slots = 1
 	}
 	g := geometry{runShift: q.runShift, ragged: q.ragged, flat: flat, split: split}
 	g.teamShift = log2(min(shapes.CeilDiv(runs, slots), maxThreads))
 	g.slots = uint8(shapes.CeilDiv(runs, 1<<g.teamShift))
-	g.threadShift = max(g.teamShift, log2(pick(Tune.Threads, usualThreads)))
+	g.threadShift = max(g.teamShift, log2(usualThreads))
 
 	q.setLayout(l, q.params.copies[0].Planes)
 	perRow := shapes.CeilDiv(l.Cols, length)
 	q.kernel, q.geometry, q.items, q.perUnit = "rows", g, l.Rows*perRow, 1<<(g.threadShift-g.teamShift)
 	q.params.perRow, q.params.pieceLength = newDivisor(perRow), uint32(length)
+	q.params.eagerGroups = uint32(eagerBytes / (q.perUnit * length * q.x.size()))
 	return true
 }
 
@@ -83,6 +92,8 @@ func (q *quantizer) useTiles(spec *recipe.Spec) bool {
 	across := shapes.CeilDiv(l.Cols, tileSize)
 	q.kernel, q.items, q.perUnit = "tiles", across*shapes.CeilDiv(l.Rows, tileSize), 1
 	q.params.perRow = newDivisor(across)
+	tileBytes := tileSize * tileSize * q.x.size()
+	q.params.eagerGroups, q.params.extra[0] = uint32(eagerBytes/tileBytes), uint64(lookaheadBytes/tileBytes)
 	return true
 }
 

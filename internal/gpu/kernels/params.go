@@ -32,9 +32,6 @@ type Params struct {
 	extra  [10]uint64 // a union, with a member for each kernel that needs more
 }
 
-// maxSteps is the most candidates that fit Params.extra, as float32.
-const maxSteps = 20
-
 type copyParams struct {
 	Planes
 	highs, lows, chosen  driver.Address // a word for each block

@@ -91,7 +91,7 @@ func (q *quantizer) launch(pass pass) {
 	if s.pass = pass; pass == measurePass {
 		s.arithmetic = s.measuring()
 	}
-	q.params.count, q.params.eagerGroups = uint64(q.items), uint32(Tune.Spread)
+	q.params.count = uint64(q.items)
 	q.plan.add(q.kernel, s, &q.params, q.items, q.perUnit)
 }
 
@@ -192,6 +192,7 @@ func (q quantizer) search(steps []float32, blocks int) {
 	p := &q.params
 	p.count, p.perRow, p.candidates = uint64(blocks), newDivisor(max(q.layout.GridCols, 1)), uint16(1+len(steps))
 	p.leastScale, p.greatestScale = engine.ScaleRange(q.scaleType)
+	clear(p.extra[:])
 	for i, step := range steps {
 		p.setFloat(i, step)
 	}

@@ -53,8 +53,7 @@ type geometry struct {
 	ragged                     bool  // runs may be unaligned or cut short
 	flat                       bool  // the matrix is treated as one row
 	split                      bool  // a block is more than one piece or tile
-	hint                       uint8
-	perColumn                  bool // adjacent elements have adjacent scales
+	perColumn                  bool  // adjacent elements have adjacent scales
 }
 
 type pass uint8
@@ -143,7 +142,7 @@ func NewTarget(capability, driver int) Target {
 }
 
 // StartsEarly reports whether the kernels wait for their predecessor themselves.
-func (t Target) StartsEarly() bool { return t >= 90 && Tune.Late == 0 }
+func (t Target) StartsEarly() bool { return t >= 90 }
 
 // version is the oldest PTX that has the target's instructions. A driver
 // refuses any PTX newer than itself, whatever instructions it holds.
@@ -193,24 +192,6 @@ func (v Variant) PTX(t Target) (string, error) {
 	template, err := texts.ReadFile("ptx/" + v.Kernel + ".ptx")
 	if err != nil {
 		return "", err
-	}
-	if v.hint&1 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), "ld.global.v4", "ld.global.cs.v4"))
-	}
-	if v.hint&2 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), "st.global.v", "st.global.cs.v"))
-	}
-	if v.hint&4 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), "ld.global.v4", "ld.global.L2::256B.v4"))
-	}
-	if v.hint&8 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), ".pragma \"nounroll\";", ""))
-	}
-	if v.hint&16 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), ".maxntid 1024, 1, 1\n", fmt.Sprintf(".maxntid 1024, 1, 1\n.minnctapersm %d\n", 2048/v.Threads())))
-	}
-	if v.hint&32 != 0 {
-		template = []byte(strings.ReplaceAll(string(template), ".maxntid 1024, 1, 1\n", fmt.Sprintf(".maxntid 1024, 1, 1\n.minnctapersm %d\n", 1536/v.Threads())))
 	}
 	var text strings.Builder
 	var holes []string

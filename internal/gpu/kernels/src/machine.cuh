@@ -33,7 +33,7 @@ DEVICE void awaitPredecessor() {
 }
 
 // This alone may come earlier: it only fills the L2 cache, which every write goes through.
-DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(place))); }
+DEVICE void prefetch(const void* place) { asm volatile("prefetch.global.L2 [%0]; // sm_90" ::"l"(__cvta_generic_to_global(place))); }
 
 DEVICE u32 threadIndex() { return threadIdx.x; }
 DEVICE u32 groupIndex() { return blockIdx.x; }

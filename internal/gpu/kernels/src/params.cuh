@@ -80,13 +80,14 @@ struct Params {
   u16 candidates, singleLevel;
   Copy copy[2];
   union {
-    float steps[20];
+    u32 lookahead;    // tiles
+    float steps[20];  // search
     struct {
       const double* leaves;
       double* sums;
       u64 leavesPerBlock;
       Divisor sumsPerBlock;
-    } tree;
+    } tree;  // means
     struct {
       float* history;
       u64 length, mostRecent;

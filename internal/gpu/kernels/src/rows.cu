@@ -35,9 +35,7 @@ DEVICE u32 teamMax(u32 value, u32* perWarp) {
 KERNEL(rows) {
   SHARED u32 perWarp[2][32];
   const Copy& copy = p.copy[0];
-  // The second pass goes backward, to start on what the first left in the cache.
-  u32 group = pass() == Encode ? groupCount() - 1 - groupIndex() : groupIndex();
-  Piece piece = locate(p, u64(group) * (threads() >> teamShift()) + (threadIndex() >> teamShift()));
+  Piece piece = locate(p, u64(inOrder(groupIndex())) * (threads() >> teamShift()) + (threadIndex() >> teamShift()));
   u32 lane = threadIndex() & ((1u << teamShift()) - 1), step = 1u << (teamShift() + runShift());
   auto eachSlot = [&](auto work) {
     UNROLL for (u32 i = 0; i < maxSlots; i++) {

@@ -19,6 +19,9 @@ DEVICE u32 runLength() { return 1u << runShift(); }
 DEVICE u32 runQuads() { return runLength() / 4; }
 DEVICE u32 runWords() { return dense() == F32 ? runLength() : runLength() / 2; }
 
+// A second pass goes backward, to start on what the first left in the cache.
+DEVICE u32 inOrder(u32 group) { return pass() == Encode ? groupCount() - 1 - group : group; }
+
 DEVICE const u8* elementAt(const Params& p, u64 index) {
   return static_cast<const u8*>(p.dense) + (index << (dense() == F32 ? 2 : 1));
 }

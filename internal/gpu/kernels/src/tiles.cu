@@ -80,6 +80,22 @@ DEVICE void encodeRun(u8* target, const Cells& c, const Run& run, int width, u32
   });
 }
 
+struct Corner {
+  u64 top, left;
+};
+
+DEVICE Corner locateTile(const Params& p, u32 group) {
+  u32 tile = inOrder(group);
+  u64 down = quotient(tile, p.perRow);
+  return {down * tileSize, (tile - down * p.perRow.value) * tileSize};
+}
+
+DEVICE void prefetchTile(const Params& p, Corner corner, u32 row, u32 col) {
+  UNROLL for (int i = 0; i < maxSlots; i++) {
+    if (corner.top + row + i < p.rows && corner.left + col < p.cols) prefetch(elementAt(p, (corner.top + row + i) * p.cols + corner.left + col));
+  }
+}
+
 KERNEL(tiles) {
   SHARED u32 values[2][maxCells];
   // Calls work for the first copy and, with the cells' sides swapped, for any second.
@@ -89,20 +105,19 @@ KERNEL(tiles) {
       work(p.copy[k], Cells{k ? cellColShift() : cellRowShift(), k ? cellRowShift() : cellColShift(), values[k]});
     } while (++k < copies());
   };
-  u32 group = pass() == Encode ? groupCount() - 1 - groupIndex() : groupIndex();
-  u64 down = quotient(group, p.perRow);
-  u64 top = down * tileSize, left = (group - down * p.perRow.value) * tileSize;
+  Corner corner = locateTile(p, groupIndex());
+  u64 top = corner.top, left = corner.left;
   u32 row = (threadIndex() >> (tileShift - runShift())) * maxSlots, col = (threadIndex() << runShift()) % tileSize;
   int width = min(u64(tileSize), p.cols - left) - col, height = min(u64(tileSize), p.rows - top) - row;
+  if (groupIndex() < p.eagerGroups) prefetchTile(p, corner, row, col);
   awaitPredecessor();
   if (skipped(p)) return;
 
   Run runs[maxSlots];
   UNROLL for (int i = 0; i < maxSlots; i++) runs[i] = loadRun(p, (top + row + i) * p.cols + left + col, i < height ? width : 0);
-  if (p.eagerGroups && group + p.eagerGroups < groupCount()) {
-    u64 d2 = quotient(group + p.eagerGroups, p.perRow), l2 = (group + p.eagerGroups - d2 * p.perRow.value) * tileSize;
-    UNROLL for (int i = 0; i < maxSlots; i++) prefetch(elementAt(p, (d2 * tileSize + row + i) * p.cols + l2 + col));
-  }
+  // While this tile is worked on, no load of its threads is in flight; a later tile's can be.
+  u32 later = groupIndex() + p.lookahead;
+  if (later < groupCount()) prefetchTile(p, locateTile(p, later), row, col);
   Global global = loadGlobal(p);
   eachCopy([&](const Copy&, const Cells& c) {
     ROLLED for (u32 i = threadIndex(); i < cellCount(c); i += threads()) c.values[i] = 0;
