@@ -85,7 +85,7 @@ func newJob(planes Planes, x Matrix, spec *recipe.Spec, opt Options) *job {
 	return j
 }
 
-// release drops every reference to the caller's memory.
+// release returns j and its workers to their pools.
 func (j *job) release() {
 	for _, w := range j.workers {
 		w.run = kernel.Run{}

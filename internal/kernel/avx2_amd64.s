@@ -1592,11 +1592,11 @@ TEXT ·encodeF32ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -1635,63 +1635,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y13, Y5, Y5
-	VMOVUPS packOrder<>+0(SB), Y6
-	VPERMD  Y5, Y6, Y5
+	VORPS   Y8, Y4, Y4
+	VMOVUPS packOrder<>+0(SB), Y5
+	VPERMD  Y4, Y5, Y4
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y5, (DX)
+	VMOVUPS Y4, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -1717,16 +1713,26 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
-	VPADDB       Y6, Y5, Y6
-	VANDPS       Y6, Y13, Y13
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y5
+	VPADDB       Y5, Y4, Y5
+	VANDPS       Y5, Y8, Y8
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
+
+DATA x7fffffff_8<>+0(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+4(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+8(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+12(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+16(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+20(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+24(SB)/4, $0x7fffffff
+DATA x7fffffff_8<>+28(SB)/4, $0x7fffffff
+GLOBL x7fffffff_8<>(SB), RODATA|NOPTR, $32
 
 DATA x80808080_8<>+0(SB)/4, $0x80808080
 DATA x80808080_8<>+4(SB)/4, $0x80808080
@@ -1749,11 +1755,11 @@ TEXT ·encodeF32ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -1789,63 +1795,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y13, Y5, Y5
-	VMOVUPS packOrder<>+0(SB), Y6
-	VPERMD  Y5, Y6, Y5
+	VORPS   Y8, Y4, Y4
+	VMOVUPS packOrder<>+0(SB), Y5
+	VPERMD  Y4, Y5, Y4
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y5, (DX)
+	VMOVUPS Y4, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -1873,15 +1875,15 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
-	VPADDB       Y6, Y5, Y6
-	VANDPS       Y6, Y13, Y13
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y5
+	VPADDB       Y5, Y4, Y5
+	VANDPS       Y5, Y8, Y8
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
 
 // func encodeF32ToFloat4BlockAVX2(args *byte)
@@ -1895,11 +1897,11 @@ TEXT ·encodeF32ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -1938,64 +1940,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
-	VORPS        Y13, Y5, Y5
-	VMOVUPS      packOrder<>+0(SB), Y6
-	VPERMD       Y5, Y6, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
+	VORPS        Y8, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2021,7 +2019,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 DATA x10011001_8<>+0(SB)/4, $0x10011001
@@ -2045,11 +2043,11 @@ TEXT ·encodeF32ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -2085,64 +2083,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
-	VORPS        Y13, Y5, Y5
-	VMOVUPS      packOrder<>+0(SB), Y6
-	VPERMD       Y5, Y6, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
+	VORPS        Y8, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2170,7 +2164,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 // func encodeF32ToInt8BlockAVX2(args *byte)
@@ -2225,10 +2219,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y3, Y3
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
 	VPACKSSDW Y4, Y3, Y3
 	VPACKSSDW Y6, Y5, Y4
 	VPACKSSWB Y4, Y3, Y3
@@ -2245,13 +2235,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2339,10 +2329,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y3, Y3
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
 	VPACKSSDW Y4, Y3, Y3
 	VPACKSSDW Y6, Y5, Y4
 	VPACKSSWB Y4, Y3, Y3
@@ -2359,13 +2345,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2460,10 +2446,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -2483,13 +2465,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2577,10 +2559,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -2600,13 +2578,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2701,10 +2679,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -2727,13 +2701,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2841,10 +2815,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -2867,13 +2837,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -2927,11 +2897,11 @@ TEXT ·encodeF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -2969,63 +2939,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y13, Y5, Y5
-	VMOVUPS packOrder<>+0(SB), Y6
-	VPERMD  Y5, Y6, Y5
+	VORPS   Y8, Y4, Y4
+	VMOVUPS packOrder<>+0(SB), Y5
+	VPERMD  Y4, Y5, Y4
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y5, (DX)
+	VMOVUPS Y4, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3063,15 +3029,15 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
-	VPADDB       Y6, Y5, Y6
-	VANDPS       Y6, Y13, Y13
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y5
+	VPADDB       Y5, Y4, Y5
+	VANDPS       Y5, Y8, Y8
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat8ElementAVX2(args *byte)
@@ -3085,11 +3051,11 @@ TEXT ·encodeF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -3124,63 +3090,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y13, Y5, Y5
-	VMOVUPS packOrder<>+0(SB), Y6
-	VPERMD  Y5, Y6, Y5
+	VORPS   Y8, Y4, Y4
+	VMOVUPS packOrder<>+0(SB), Y5
+	VPERMD  Y4, Y5, Y4
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y5, (DX)
+	VMOVUPS Y4, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3220,15 +3182,15 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
-	VPADDB       Y6, Y5, Y6
-	VANDPS       Y6, Y13, Y13
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y5
+	VPADDB       Y5, Y4, Y5
+	VANDPS       Y5, Y8, Y8
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y4, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat4BlockAVX2(args *byte)
@@ -3242,11 +3204,11 @@ TEXT ·encodeF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -3284,64 +3246,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
-	VORPS        Y13, Y5, Y5
-	VMOVUPS      packOrder<>+0(SB), Y6
-	VPERMD       Y5, Y6, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
+	VORPS        Y8, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3379,7 +3337,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat4ElementAVX2(args *byte)
@@ -3393,11 +3351,11 @@ TEXT ·encodeF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y0
-	VBROADCASTSS x7f800000_1<>+0(SB), Y1
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
-	VBROADCASTSS encodeArgs_lift+0(AX), Y3
-	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VBROADCASTSS x7f800000_1<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
+	VBROADCASTSS encodeArgs_lift+0(AX), Y2
+	VBROADCASTSS encodeArgs_weights+0(AX), Y3
+	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
@@ -3432,64 +3390,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y6, Y5, Y13
-	VPACKSSDW    Y8, Y7, Y14
-	VPACKSSWB    Y14, Y13, Y13
-	VANDPS       x80808080_8<>+0(SB), Y13, Y13
-	VANDPS       Y1, Y5, Y14
-	VANDPS       Y0, Y5, Y5
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y5
-	VPMADDWD     Y4, Y5, Y5
-	VANDPS       Y1, Y6, Y14
-	VANDPS       Y0, Y6, Y6
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y6
-	VPMADDWD     Y4, Y6, Y6
-	VANDPS       Y1, Y7, Y14
-	VANDPS       Y0, Y7, Y7
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y7
-	VPMADDWD     Y4, Y7, Y7
-	VANDPS       Y1, Y8, Y14
-	VANDPS       Y0, Y8, Y8
-	VPMAXSD      Y2, Y14, Y14
-	VFMADD231PS  Y3, Y14, Y8
-	VPMADDWD     Y4, Y8, Y8
-	VPACKSSDW    Y6, Y5, Y5
-	VPACKSSDW    Y8, Y7, Y6
-	VBROADCASTSS encodeArgs_bias+0(AX), Y7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
-	VPSUBW       Y7, Y5, Y5
-	VPMULHUW     Y8, Y5, Y5
-	VPSUBW       Y7, Y6, Y6
-	VPMULHUW     Y8, Y6, Y6
-	VPACKUSWB    Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_high+0(AX), Y6
-	VPMINUB      Y6, Y5, Y5
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
-	VPMINUB      Y6, Y13, Y13
-	VORPS        Y13, Y5, Y5
-	VMOVUPS      packOrder<>+0(SB), Y6
-	VPERMD       Y5, Y6, Y5
-	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
-	VEXTRACTF128 $0x01, Y5, X6
-	VPACKUSWB    X6, X5, X5
+	VANDPS       Y0, Y4, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y4
+	VPMADDWD     Y3, Y4, Y4
+	VANDPS       Y0, Y5, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y5
+	VPMADDWD     Y3, Y5, Y5
+	VANDPS       Y0, Y6, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y6
+	VPMADDWD     Y3, Y6, Y6
+	VANDPS       Y0, Y7, Y13
+	VPMAXSD      Y1, Y13, Y13
+	VFMADD231PS  Y2, Y13, Y7
+	VPMADDWD     Y3, Y7, Y7
+	VPACKSSDW    Y5, Y4, Y4
+	VPACKSSDW    Y7, Y6, Y5
+	VBROADCASTSS encodeArgs_bias+0(AX), Y6
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y7
+	VPSUBW       Y6, Y4, Y4
+	VPMULHUW     Y7, Y4, Y4
+	VPSUBW       Y6, Y5, Y5
+	VPMULHUW     Y7, Y5, Y5
+	VPACKUSWB    Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_high+0(AX), Y5
+	VPMINUB      Y5, Y4, Y4
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y5
+	VPMINUB      Y5, Y8, Y8
+	VORPS        Y8, Y4, Y4
+	VMOVUPS      packOrder<>+0(SB), Y5
+	VPERMD       Y4, Y5, Y4
+	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
+	VEXTRACTF128 $0x01, Y4, X5
+	VPACKUSWB    X5, X4, X4
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X5, (DX)
+	VMOVUPS      X4, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y9, Y4
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VPACKSSDW Y10, Y9, Y8
+	VPACKSSDW Y12, Y11, Y13
+	VPACKSSWB Y13, Y8, Y8
+	VANDPS    x80808080_8<>+0(SB), Y8, Y8
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3529,7 +3483,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS X4, (DX)
 	JMP      after_stream
 
 // func encodeF16ToInt8BlockAVX2(args *byte)
@@ -3583,10 +3537,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y3, Y3
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
 	VPACKSSDW Y4, Y3, Y3
 	VPACKSSDW Y6, Y5, Y4
 	VPACKSSWB Y4, Y3, Y3
@@ -3603,13 +3553,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3719,10 +3669,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y3, Y3
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
 	VPACKSSDW Y4, Y3, Y3
 	VPACKSSDW Y6, Y5, Y4
 	VPACKSSWB Y4, Y3, Y3
@@ -3739,13 +3685,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -3862,10 +3808,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -3885,13 +3827,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4001,10 +3943,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -4024,13 +3962,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4147,10 +4085,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -4173,13 +4107,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4289,10 +4223,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y3, Y3
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
 	VPACKSSDW    Y4, Y3, Y3
 	VPACKSSDW    Y6, Y5, Y4
 	VPACKSSWB    Y4, Y3, Y3
@@ -4315,13 +4245,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y7, Y3
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y7, Y3
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4399,11 +4329,11 @@ TEXT ·encodeBF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
@@ -4445,63 +4375,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y7, Y6, Y14
-	VPACKSSDW    Y9, Y8, Y15
-	VPACKSSWB    Y15, Y14, Y14
-	VANDPS       x80808080_8<>+0(SB), Y14, Y14
-	VANDPS       Y2, Y6, Y15
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y15
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y15
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y15
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	VANDPS       Y1, Y5, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y14, Y6, Y6
-	VMOVUPS packOrder<>+0(SB), Y7
-	VPERMD  Y6, Y7, Y6
+	VORPS   Y9, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	VMOVAPS Y13, Y9
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VANDPS    x7fffffff_8<>+0(SB), Y13, Y8
+	VPACKSSDW Y11, Y10, Y9
+	VPACKSSDW Y13, Y12, Y14
+	VPACKSSWB Y14, Y9, Y9
+	VANDPS    x80808080_8<>+0(SB), Y9, Y9
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4558,15 +4484,15 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y14, Y14
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y14, Y14
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y9, Y9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y9, Y9
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 DATA x37800000_8<>+0(SB)/4, $0x37800000
@@ -4604,11 +4530,11 @@ TEXT ·encodeBF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
@@ -4647,63 +4573,59 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y7, Y6, Y14
-	VPACKSSDW    Y9, Y8, Y15
-	VPACKSSWB    Y15, Y14, Y14
-	VANDPS       x80808080_8<>+0(SB), Y14, Y14
-	VANDPS       Y2, Y6, Y15
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y15
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y15
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y15
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
+	VANDPS       Y1, Y5, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
 	TESTL        $0x00000040, R8
 	JNZ          narrowSign
 
 after_narrowSign:
-	VORPS   Y14, Y6, Y6
-	VMOVUPS packOrder<>+0(SB), Y7
-	VPERMD  Y6, Y7, Y6
+	VORPS   Y9, Y5, Y5
+	VMOVUPS packOrder<>+0(SB), Y6
+	VPERMD  Y5, Y6, Y5
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Y6, (DX)
+	VMOVUPS Y5, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	VMOVAPS Y13, Y9
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VANDPS    x7fffffff_8<>+0(SB), Y13, Y8
+	VPACKSSDW Y11, Y10, Y9
+	VPACKSSDW Y13, Y12, Y14
+	VPACKSSWB Y14, Y9, Y9
+	VANDPS    x80808080_8<>+0(SB), Y9, Y9
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4762,15 +4684,15 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y7
-	VPADDB       Y7, Y6, Y7
-	VANDPS       Y7, Y14, Y14
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y14, Y14
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Y6
+	VPADDB       Y6, Y5, Y6
+	VANDPS       Y6, Y9, Y9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y9, Y9
 	JMP          after_narrowSign
 
 stream:
-	VMOVNTPS Y6, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToFloat4BlockAVX2(args *byte)
@@ -4785,11 +4707,11 @@ TEXT ·encodeBF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
@@ -4831,64 +4753,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y7, Y6, Y14
-	VPACKSSDW    Y9, Y8, Y15
-	VPACKSSWB    Y15, Y14, Y14
-	VANDPS       x80808080_8<>+0(SB), Y14, Y14
-	VANDPS       Y2, Y6, Y15
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y15
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y15
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y15
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y14, Y14
-	VORPS        Y14, Y6, Y6
-	VMOVUPS      packOrder<>+0(SB), Y7
-	VPERMD       Y6, Y7, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	VANDPS       Y1, Y5, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y9, Y9
+	VORPS        Y9, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	VMOVAPS Y13, Y9
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VANDPS    x7fffffff_8<>+0(SB), Y13, Y8
+	VPACKSSDW Y11, Y10, Y9
+	VPACKSSDW Y13, Y12, Y14
+	VPACKSSWB Y14, Y9, Y9
+	VANDPS    x80808080_8<>+0(SB), Y9, Y9
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -4945,7 +4863,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToFloat4ElementAVX2(args *byte)
@@ -4960,11 +4878,11 @@ TEXT ·encodeBF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
 	VMOVUPS      widenOrder<>+0(SB), Y0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
-	VBROADCASTSS x7f800000_1<>+0(SB), Y2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
-	VBROADCASTSS encodeArgs_lift+0(AX), Y4
-	VBROADCASTSS encodeArgs_weights+0(AX), Y5
+	VBROADCASTSS x7f800000_1<>+0(SB), Y1
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
+	VBROADCASTSS encodeArgs_lift+0(AX), Y3
+	VBROADCASTSS encodeArgs_weights+0(AX), Y4
+	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
@@ -5003,64 +4921,60 @@ after_adjust:
 	JE   next
 
 back:
-	VPACKSSDW    Y7, Y6, Y14
-	VPACKSSDW    Y9, Y8, Y15
-	VPACKSSWB    Y15, Y14, Y14
-	VANDPS       x80808080_8<>+0(SB), Y14, Y14
-	VANDPS       Y2, Y6, Y15
-	VANDPS       Y1, Y6, Y6
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y6
-	VPMADDWD     Y5, Y6, Y6
-	VANDPS       Y2, Y7, Y15
-	VANDPS       Y1, Y7, Y7
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y7
-	VPMADDWD     Y5, Y7, Y7
-	VANDPS       Y2, Y8, Y15
-	VANDPS       Y1, Y8, Y8
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y8
-	VPMADDWD     Y5, Y8, Y8
-	VANDPS       Y2, Y9, Y15
-	VANDPS       Y1, Y9, Y9
-	VPMAXSD      Y3, Y15, Y15
-	VFMADD231PS  Y4, Y15, Y9
-	VPMADDWD     Y5, Y9, Y9
-	VPACKSSDW    Y7, Y6, Y6
-	VPACKSSDW    Y9, Y8, Y7
-	VBROADCASTSS encodeArgs_bias+0(AX), Y8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Y9
-	VPSUBW       Y8, Y6, Y6
-	VPMULHUW     Y9, Y6, Y6
-	VPSUBW       Y8, Y7, Y7
-	VPMULHUW     Y9, Y7, Y7
-	VPACKUSWB    Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_high+0(AX), Y7
-	VPMINUB      Y7, Y6, Y6
-	VBROADCASTSS encodeArgs_signBit+0(AX), Y7
-	VPMINUB      Y7, Y14, Y14
-	VORPS        Y14, Y6, Y6
-	VMOVUPS      packOrder<>+0(SB), Y7
-	VPERMD       Y6, Y7, Y6
-	VPMADDUBSW   x10011001_8<>+0(SB), Y6, Y6
-	VEXTRACTF128 $0x01, Y6, X7
-	VPACKUSWB    X7, X6, X6
+	VANDPS       Y1, Y5, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y5
+	VPMADDWD     Y4, Y5, Y5
+	VANDPS       Y1, Y6, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y6
+	VPMADDWD     Y4, Y6, Y6
+	VANDPS       Y1, Y7, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y7
+	VPMADDWD     Y4, Y7, Y7
+	VANDPS       Y1, Y8, Y14
+	VPMAXSD      Y2, Y14, Y14
+	VFMADD231PS  Y3, Y14, Y8
+	VPMADDWD     Y4, Y8, Y8
+	VPACKSSDW    Y6, Y5, Y5
+	VPACKSSDW    Y8, Y7, Y6
+	VBROADCASTSS encodeArgs_bias+0(AX), Y7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Y8
+	VPSUBW       Y7, Y5, Y5
+	VPMULHUW     Y8, Y5, Y5
+	VPSUBW       Y7, Y6, Y6
+	VPMULHUW     Y8, Y6, Y6
+	VPACKUSWB    Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_high+0(AX), Y6
+	VPMINUB      Y6, Y5, Y5
+	VBROADCASTSS encodeArgs_signBit+0(AX), Y6
+	VPMINUB      Y6, Y9, Y9
+	VORPS        Y9, Y5, Y5
+	VMOVUPS      packOrder<>+0(SB), Y6
+	VPERMD       Y5, Y6, Y5
+	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
+	VEXTRACTF128 $0x01, Y5, X6
+	VPACKUSWB    X6, X5, X5
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	VMOVUPS      X6, (DX)
+	VMOVUPS      X5, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	VMOVAPS Y12, Y8
-	VMOVAPS Y13, Y9
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VANDPS    x7fffffff_8<>+0(SB), Y10, Y5
+	VANDPS    x7fffffff_8<>+0(SB), Y11, Y6
+	VANDPS    x7fffffff_8<>+0(SB), Y12, Y7
+	VANDPS    x7fffffff_8<>+0(SB), Y13, Y8
+	VPACKSSDW Y11, Y10, Y9
+	VPACKSSDW Y13, Y12, Y14
+	VPACKSSWB Y14, Y9, Y9
+	VANDPS    x80808080_8<>+0(SB), Y9, Y9
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5119,7 +5033,7 @@ no_plusZero:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X5, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt8BlockAVX2(args *byte)
@@ -5178,10 +5092,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
 	VPACKSSDW Y5, Y4, Y4
 	VPACKSSDW Y7, Y6, Y5
 	VPACKSSWB Y5, Y4, Y4
@@ -5198,13 +5108,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5329,10 +5239,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ Y4, Y4
-	VCVTPS2DQ Y5, Y5
-	VCVTPS2DQ Y6, Y6
-	VCVTPS2DQ Y7, Y7
 	VPACKSSDW Y5, Y4, Y4
 	VPACKSSDW Y7, Y6, Y5
 	VPACKSSWB Y5, Y4, Y4
@@ -5349,13 +5255,13 @@ after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5487,10 +5393,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
 	VPACKSSDW    Y5, Y4, Y4
 	VPACKSSDW    Y7, Y6, Y5
 	VPACKSSWB    Y5, Y4, Y4
@@ -5510,13 +5412,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5641,10 +5543,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
 	VPACKSSDW    Y5, Y4, Y4
 	VPACKSSDW    Y7, Y6, Y5
 	VPACKSSWB    Y5, Y4, Y4
@@ -5664,13 +5562,13 @@ after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5802,10 +5700,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
 	VPACKSSDW    Y5, Y4, Y4
 	VPACKSSDW    Y7, Y6, Y5
 	VPACKSSWB    Y5, Y4, Y4
@@ -5828,13 +5722,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -5959,10 +5853,6 @@ after_adjust:
 	JE   next
 
 back:
-	VCVTPS2DQ    Y4, Y4
-	VCVTPS2DQ    Y5, Y5
-	VCVTPS2DQ    Y6, Y6
-	VCVTPS2DQ    Y7, Y7
 	VPACKSSDW    Y5, Y4, Y4
 	VPACKSSDW    Y7, Y6, Y5
 	VPACKSSWB    Y5, Y4, Y4
@@ -5985,13 +5875,13 @@ after_stream:
 	ADDQ $0x00000008, DX
 
 next:
-	VMOVAPS Y8, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	VMOVAPS Y11, Y7
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
+	VCVTPS2DQ Y8, Y4
+	VCVTPS2DQ Y9, Y5
+	VCVTPS2DQ Y10, Y6
+	VCVTPS2DQ Y11, Y7
+	SUBQ      $0x00000020, DI
+	JG        front
+	JE        back
 	VZEROUPPER
 	RET
 
@@ -6097,32 +5987,33 @@ front:
 	MOVQ         R9, R12
 	SHRQ         $0x20, R12
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
+	VMOVUPS      (DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
+	VANDPS       Y10, Y9, Y9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
 	VXORPS       Y10, Y9, Y9
 	VPMINUB      Y9, Y4, Y4
 	VPMOVZXBW    (DX), Y9
+	VPMULLW      Y0, Y9, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X11, Y11
+	VPMOVZXBW    16(DX), Y9
 	VPMULLW      Y0, Y9, Y9
 	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
+	VEXTRACTF128 $0x01, Y9, X12
 	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
-	VPSRAW       X3, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VEXTRACTF128 $0x01, Y11, X12
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
+	VMULPS       Y13, Y11, Y11
 	VBROADCASTSS (BX)(R12*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
 	CMPQ         DI, R10
@@ -6140,9 +6031,9 @@ after_stream:
 	ADDQ $0x00000080, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
+	VMOVAPS  Y10, Y5
+	VMOVAPS  Y11, Y6
+	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
 	JG       front
@@ -6189,34 +6080,35 @@ TEXT ·decodeFloat8ToF32ElementAVX2(SB), NOSPLIT, $0-9
 
 front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
+	VMOVUPS      (DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
+	VANDPS       Y10, Y9, Y9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
 	VXORPS       Y10, Y9, Y9
 	VPMINUB      Y9, Y4, Y4
 	VPMOVZXBW    (DX), Y9
+	VPMULLW      Y0, Y9, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X11, Y11
+	VPMOVZXBW    16(DX), Y9
 	VPMULLW      Y0, Y9, Y9
 	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
+	VEXTRACTF128 $0x01, Y9, X12
 	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
-	VPSRAW       X3, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VEXTRACTF128 $0x01, Y11, X12
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
 	VMOVUPS      (BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
 	VMOVUPS      32(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y10, Y10
+	VMULPS       Y13, Y11, Y11
 	VMOVUPS      64(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y9, Y9
 	VMOVUPS      96(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y12, Y12
@@ -6237,9 +6129,9 @@ after_stream:
 	ADDQ $0x00000080, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
+	VMOVAPS  Y10, Y5
+	VMOVAPS  Y11, Y6
+	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
 	JG       front
@@ -6289,32 +6181,33 @@ front:
 	MOVQ         R9, R12
 	SHRQ         $0x20, R12
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
+	VMOVUPS      (DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
+	VANDPS       Y10, Y9, Y9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
 	VXORPS       Y10, Y9, Y9
 	VPMINUB      Y9, Y4, Y4
 	VPMOVZXBW    (DX), Y9
+	VPMULLW      Y0, Y9, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X11, Y11
+	VPMOVZXBW    16(DX), Y9
 	VPMULLW      Y0, Y9, Y9
 	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
+	VEXTRACTF128 $0x01, Y9, X12
 	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
-	VPSRAW       X3, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VEXTRACTF128 $0x01, Y11, X12
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
+	VMULPS       Y13, Y11, Y11
 	VBROADCASTSS (BX)(R12*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
 	CMPQ         DI, R10
@@ -6336,9 +6229,9 @@ after_stream:
 	ADDQ $0x00000040, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
+	VMOVAPS  Y10, Y5
+	VMOVAPS  Y11, Y6
+	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
 	JG       front
@@ -6380,34 +6273,35 @@ TEXT ·decodeFloat8ToF16ElementAVX2(SB), NOSPLIT, $0-9
 
 front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
+	VMOVUPS      (DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
+	VANDPS       Y10, Y9, Y9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
 	VXORPS       Y10, Y9, Y9
 	VPMINUB      Y9, Y4, Y4
 	VPMOVZXBW    (DX), Y9
+	VPMULLW      Y0, Y9, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X11, Y11
+	VPMOVZXBW    16(DX), Y9
 	VPMULLW      Y0, Y9, Y9
 	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
+	VEXTRACTF128 $0x01, Y9, X12
 	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
-	VPSRAW       X3, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VEXTRACTF128 $0x01, Y11, X12
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
 	VMOVUPS      (BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
 	VMOVUPS      32(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y10, Y10
+	VMULPS       Y13, Y11, Y11
 	VMOVUPS      64(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y9, Y9
 	VMOVUPS      96(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y12, Y12
@@ -6432,9 +6326,9 @@ after_stream:
 	ADDQ $0x00000040, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
+	VMOVAPS  Y10, Y5
+	VMOVAPS  Y11, Y6
+	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
 	JG       front
@@ -6468,10 +6362,11 @@ TEXT ·decodeFloat8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
 	VMOVUPS      decodeArgs_lower+0(AX), X3
 	VBROADCASTSS xffffffff_1<>+0(SB), Y4
-	VXORPS       Y5, Y5, Y5
+	VPSRLW       $0x08, Y0, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
+	VXORPS       Y9, Y9, Y9
 	MOVQ         runArgs_count+0(AX), R10
 
 front:
@@ -6482,75 +6377,64 @@ front:
 	MOVQ         R9, R12
 	SHRQ         $0x20, R12
 	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
-	VXORPS       Y10, Y9, Y9
-	VPMINUB      Y9, Y4, Y4
-	VPMOVZXBW    (DX), Y9
-	VPMULLW      Y0, Y9, Y9
-	VPSRAW       X3, Y9, Y9
-	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
-	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
+	VMOVUPS      (DX), Y10
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y11
+	VANDPS       Y11, Y10, Y11
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Y12
+	VXORPS       Y12, Y11, Y11
+	VPMINUB      Y11, Y4, Y4
+	VPMULLW      Y0, Y10, Y11
 	VPSRAW       X3, Y11, Y11
 	VANDPS       Y1, Y11, Y11
+	VPMULLW      Y5, Y10, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
 	VEXTRACTF128 $0x01, Y11, X12
 	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
-	VBROADCASTSS (BX)(R11*4), Y13
-	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
-	VMULPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
-	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
-	VMULPS       Y13, Y12, Y12
+	VEXTRACTF128 $0x01, Y10, X13
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X13, Y13
+	VBROADCASTSS (BX)(R11*4), Y14
+	VMULPS       Y2, Y14, Y14
+	VMULPS       Y14, Y11, Y11
+	VMULPS       Y14, Y10, Y10
+	VBROADCASTSS (BX)(R12*4), Y14
+	VMULPS       Y2, Y14, Y14
+	VMULPS       Y14, Y12, Y12
+	VMULPS       Y14, Y13, Y13
 	ADDQ         $0x00000020, DX
 	CMPQ         DI, R10
 	JE           next
 
 back:
-	VPSRLD    $0x10, Y5, Y13
-	VPAND     x00000001_8<>+0(SB), Y13, Y13
-	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD    Y13, Y5, Y5
-	VPSRLD    $0x10, Y6, Y13
-	VPAND     x00000001_8<>+0(SB), Y13, Y13
-	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD    Y13, Y6, Y6
-	VPSRLD    $0x10, Y5, Y5
-	VPSRLD    $0x10, Y6, Y6
-	VPACKUSDW Y6, Y5, Y5
-	VPERMQ    $0xd8, Y5, Y5
-	VPSRLD    $0x10, Y7, Y6
-	VPAND     x00000001_8<>+0(SB), Y6, Y6
-	VPADDD    x00007fff_8<>+0(SB), Y7, Y7
-	VPADDD    Y6, Y7, Y7
-	VPSRLD    $0x10, Y8, Y6
-	VPAND     x00000001_8<>+0(SB), Y6, Y6
-	VPADDD    x00007fff_8<>+0(SB), Y8, Y8
-	VPADDD    Y6, Y8, Y8
-	VPSRLD    $0x10, Y7, Y7
-	VPSRLD    $0x10, Y8, Y8
-	VPACKUSDW Y8, Y7, Y7
-	VPERMQ    $0xd8, Y7, Y7
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Y5, (CX)
-	VMOVUPS   Y7, 32(CX)
+	VANDPS   x00010001_8<>+0(SB), Y6, Y14
+	VPOR     Y14, Y7, Y7
+	VPSUBUSW x00010001_8<>+0(SB), Y7, Y7
+	VPSRLW   $0x0f, Y7, Y7
+	VPADDW   Y7, Y6, Y6
+	VANDPS   x00010001_8<>+0(SB), Y8, Y7
+	VPOR     Y7, Y9, Y9
+	VPSUBUSW x00010001_8<>+0(SB), Y9, Y9
+	VPSRLW   $0x0f, Y9, Y9
+	VPADDW   Y9, Y8, Y8
+	TESTL    $0x00000002, R8
+	JNZ      stream
+	VMOVUPS  Y6, (CX)
+	VMOVUPS  Y8, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
-	VMOVAPS  Y12, Y8
+	VPSRLD   $0x10, Y11, Y6
+	VPBLENDW $0xaa, Y10, Y6, Y6
+	VPSHUFB  swapHalves<>+0(SB), Y10, Y7
+	VPBLENDW $0xaa, Y7, Y11, Y7
+	VPSRLD   $0x10, Y12, Y8
+	VPBLENDW $0xaa, Y13, Y8, Y8
+	VPSHUFB  swapHalves<>+0(SB), Y13, Y9
+	VPBLENDW $0xaa, Y9, Y12, Y9
 	SUBQ     $0x00000020, DI
 	JG       front
 	JE       back
@@ -6563,9 +6447,29 @@ next:
 	RET
 
 stream:
-	VMOVNTPS Y5, (CX)
-	VMOVNTPS Y7, 32(CX)
+	VMOVNTPS Y6, (CX)
+	VMOVNTPS Y8, 32(CX)
 	JMP      after_stream
+
+DATA x00010001_8<>+0(SB)/4, $0x00010001
+DATA x00010001_8<>+4(SB)/4, $0x00010001
+DATA x00010001_8<>+8(SB)/4, $0x00010001
+DATA x00010001_8<>+12(SB)/4, $0x00010001
+DATA x00010001_8<>+16(SB)/4, $0x00010001
+DATA x00010001_8<>+20(SB)/4, $0x00010001
+DATA x00010001_8<>+24(SB)/4, $0x00010001
+DATA x00010001_8<>+28(SB)/4, $0x00010001
+GLOBL x00010001_8<>(SB), RODATA|NOPTR, $32
+
+DATA swapHalves<>+0(SB)/4, $0x01000302
+DATA swapHalves<>+4(SB)/4, $0x05040706
+DATA swapHalves<>+8(SB)/4, $0x09080b0a
+DATA swapHalves<>+12(SB)/4, $0x0d0c0f0e
+DATA swapHalves<>+16(SB)/4, $0x01000302
+DATA swapHalves<>+20(SB)/4, $0x05040706
+DATA swapHalves<>+24(SB)/4, $0x09080b0a
+DATA swapHalves<>+28(SB)/4, $0x0d0c0f0e
+GLOBL swapHalves<>(SB), RODATA|NOPTR, $32
 
 // func decodeFloat8ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
@@ -6591,34 +6495,35 @@ TEXT ·decodeFloat8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 
 front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Y9
-	VANDPS       (DX), Y9, Y9
+	VMOVUPS      (DX), Y9
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
+	VANDPS       Y10, Y9, Y9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Y10
 	VXORPS       Y10, Y9, Y9
 	VPMINUB      Y9, Y4, Y4
 	VPMOVZXBW    (DX), Y9
+	VPMULLW      Y0, Y9, Y10
+	VPSRAW       X3, Y10, Y10
+	VANDPS       Y1, Y10, Y10
+	VEXTRACTF128 $0x01, Y10, X11
+	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X11, Y11
+	VPMOVZXBW    16(DX), Y9
 	VPMULLW      Y0, Y9, Y9
 	VPSRAW       X3, Y9, Y9
 	VANDPS       Y1, Y9, Y9
-	VEXTRACTF128 $0x01, Y9, X10
+	VEXTRACTF128 $0x01, Y9, X12
 	VCVTPH2PS    X9, Y9
-	VCVTPH2PS    X10, Y10
-	VPMOVZXBW    16(DX), Y11
-	VPMULLW      Y0, Y11, Y11
-	VPSRAW       X3, Y11, Y11
-	VANDPS       Y1, Y11, Y11
-	VEXTRACTF128 $0x01, Y11, X12
-	VCVTPH2PS    X11, Y11
 	VCVTPH2PS    X12, Y12
 	VMOVUPS      (BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y9, Y9
+	VMULPS       Y13, Y10, Y10
 	VMOVUPS      32(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y10, Y10
+	VMULPS       Y13, Y11, Y11
 	VMOVUPS      64(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
-	VMULPS       Y13, Y11, Y11
+	VMULPS       Y13, Y9, Y9
 	VMOVUPS      96(BX)(R9*4), Y13
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y12, Y12
@@ -6661,9 +6566,9 @@ after_stream:
 	ADDQ $0x00000040, CX
 
 next:
-	VMOVAPS  Y9, Y5
-	VMOVAPS  Y10, Y6
-	VMOVAPS  Y11, Y7
+	VMOVAPS  Y10, Y5
+	VMOVAPS  Y11, Y6
+	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
 	SUBQ     $0x00000020, DI
 	JG       front
@@ -7368,10 +7273,10 @@ front:
 	VANDPS       Y1, Y7, Y7
 	VPSHUFB      Y7, Y0, Y7
 	VPUNPCKLBW   Y7, Y2, Y8
+	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPH2PS    X8, Y8
 	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
@@ -7474,10 +7379,10 @@ front:
 	VANDPS       Y1, Y7, Y7
 	VPSHUFB      Y7, Y0, Y7
 	VPUNPCKLBW   Y7, Y2, Y8
+	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPH2PS    X8, Y8
 	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
@@ -7590,10 +7495,10 @@ front:
 	VANDPS       Y1, Y7, Y7
 	VPSHUFB      Y7, Y0, Y7
 	VPUNPCKLBW   Y7, Y2, Y8
+	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPH2PS    X8, Y8
 	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
@@ -7695,10 +7600,10 @@ front:
 	VANDPS       Y1, Y7, Y7
 	VPSHUFB      Y7, Y0, Y7
 	VPUNPCKLBW   Y7, Y2, Y8
+	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPH2PS    X8, Y8
 	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
@@ -7791,12 +7696,12 @@ TEXT ·decodeTable4ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	MOVL           runArgs_flags+0(AX), R8
 	XORQ           R9, R9
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
-	VXORPS         Y2, Y2, Y2
+	VXORPS         Y0, Y0, Y0
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
+	VXORPS         Y2, Y2, Y2
 	VXORPS         Y3, Y3, Y3
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
-	VXORPS         Y6, Y6, Y6
 	MOVQ           runArgs_count+0(AX), R10
 
 front:
@@ -7807,31 +7712,31 @@ front:
 	MOVQ         R9, R12
 	SHRQ         $0x20, R12
 	ADDQ         runArgs_step+0(AX), R9
-	VPMOVZXBW    (DX), Y7
-	VPSLLW       $0x04, Y7, Y8
-	VORPS        Y8, Y7, Y7
-	VANDPS       Y1, Y7, Y7
-	VPSHUFB      Y7, Y0, Y7
-	VPUNPCKLBW   Y7, Y2, Y8
-	VEXTRACTF128 $0x01, Y8, X9
-	VCVTPH2PS    X8, Y8
-	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
-	VEXTRACTF128 $0x01, Y7, X10
+	VPMOVZXBW    (DX), Y6
+	VPSLLW       $0x04, Y6, Y7
+	VORPS        Y7, Y6, Y6
+	VANDPS       Y1, Y6, Y6
+	VPSHUFB      Y6, Y0, Y6
+	VPSLLW       $0x08, Y6, Y7
+	VANDPS       xff00ff00_8<>+0(SB), Y6, Y6
+	VEXTRACTF128 $0x01, Y7, X8
 	VCVTPH2PS    X7, Y7
-	VCVTPH2PS    X10, Y10
+	VCVTPH2PS    X8, Y8
+	VEXTRACTF128 $0x01, Y6, X9
+	VCVTPH2PS    X6, Y6
+	VCVTPH2PS    X9, Y9
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
 	TESTL        $0x00000001, R8
 	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Y11
-	VMULPS       Y11, Y8, Y8
-	VMULPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
-	VMULPS       Y11, Y9, Y9
-	VMULPS       Y11, Y10, Y10
+	VBROADCASTSS (BX)(R11*4), Y10
+	VMULPS       Y10, Y7, Y7
+	VMULPS       Y10, Y6, Y6
+	VBROADCASTSS (BX)(R12*4), Y10
+	VMULPS       Y10, Y8, Y8
+	VMULPS       Y10, Y9, Y9
 
 after_divide:
 	ADDQ $0x00000010, DX
@@ -7839,74 +7744,74 @@ after_divide:
 	JE   next
 
 back:
-	VPSRLD    $0x10, Y3, Y11
-	VPAND     x00000001_8<>+0(SB), Y11, Y11
-	VPADDD    x00007fff_8<>+0(SB), Y3, Y3
-	VPADDD    Y11, Y3, Y3
-	VPSRLD    $0x10, Y4, Y11
-	VPAND     x00000001_8<>+0(SB), Y11, Y11
-	VPADDD    x00007fff_8<>+0(SB), Y4, Y4
-	VPADDD    Y11, Y4, Y4
-	VPSRLD    $0x10, Y3, Y3
-	VPSRLD    $0x10, Y4, Y4
-	VPACKUSDW Y4, Y3, Y3
-	VPERMQ    $0xd8, Y3, Y3
-	VPSRLD    $0x10, Y5, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
-	VPADDD    x00007fff_8<>+0(SB), Y5, Y5
-	VPADDD    Y4, Y5, Y5
-	VPSRLD    $0x10, Y6, Y4
-	VPAND     x00000001_8<>+0(SB), Y4, Y4
-	VPADDD    x00007fff_8<>+0(SB), Y6, Y6
-	VPADDD    Y4, Y6, Y6
-	VPSRLD    $0x10, Y5, Y5
-	VPSRLD    $0x10, Y6, Y6
-	VPACKUSDW Y6, Y5, Y5
-	VPERMQ    $0xd8, Y5, Y5
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Y3, (CX)
-	VMOVUPS   Y5, 32(CX)
+	VANDPS   x00010001_8<>+0(SB), Y2, Y10
+	VPOR     Y10, Y3, Y3
+	VPSUBUSW x00010001_8<>+0(SB), Y3, Y3
+	VPSRLW   $0x0f, Y3, Y3
+	VPADDW   Y3, Y2, Y2
+	VANDPS   x00010001_8<>+0(SB), Y4, Y3
+	VPOR     Y3, Y5, Y5
+	VPSUBUSW x00010001_8<>+0(SB), Y5, Y5
+	VPSRLW   $0x0f, Y5, Y5
+	VPADDW   Y5, Y4, Y4
+	TESTL    $0x00000002, R8
+	JNZ      stream
+	VMOVUPS  Y2, (CX)
+	VMOVUPS  Y4, 32(CX)
 
 after_stream:
 	ADDQ $0x00000040, CX
 
 next:
-	VMOVAPS Y8, Y3
-	VMOVAPS Y7, Y4
-	VMOVAPS Y9, Y5
-	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	VPSRLD   $0x10, Y7, Y2
+	VPBLENDW $0xaa, Y6, Y2, Y2
+	VPSHUFB  swapHalves<>+0(SB), Y6, Y3
+	VPBLENDW $0xaa, Y3, Y7, Y3
+	VPSRLD   $0x10, Y8, Y4
+	VPBLENDW $0xaa, Y9, Y4, Y4
+	VPSHUFB  swapHalves<>+0(SB), Y9, Y5
+	VPBLENDW $0xaa, Y5, Y8, Y5
+	SUBQ     $0x00000020, DI
+	JG       front
+	JE       back
+	XORB     AL, AL
+	MOVB     AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
 	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
-	VSUBPS       Y11, Y8, Y8
-	VSUBPS       Y11, Y7, Y7
-	VBROADCASTSS (R13)(R12*4), Y11
-	VSUBPS       Y11, Y9, Y9
-	VSUBPS       Y11, Y10, Y10
+	VBROADCASTSS (R13)(R11*4), Y10
+	VSUBPS       Y10, Y7, Y7
+	VSUBPS       Y10, Y6, Y6
+	VBROADCASTSS (R13)(R12*4), Y10
+	VSUBPS       Y10, Y8, Y8
+	VSUBPS       Y10, Y9, Y9
 	JMP          after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Y11
-	VDIVPS       Y11, Y8, Y8
-	VDIVPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
-	VDIVPS       Y11, Y9, Y9
-	VDIVPS       Y11, Y10, Y10
+	VBROADCASTSS (BX)(R11*4), Y10
+	VDIVPS       Y10, Y7, Y7
+	VDIVPS       Y10, Y6, Y6
+	VBROADCASTSS (BX)(R12*4), Y10
+	VDIVPS       Y10, Y8, Y8
+	VDIVPS       Y10, Y9, Y9
 	JMP          after_divide
 
 stream:
-	VMOVNTPS Y3, (CX)
-	VMOVNTPS Y5, 32(CX)
+	VMOVNTPS Y2, (CX)
+	VMOVNTPS Y4, 32(CX)
 	JMP      after_stream
+
+DATA xff00ff00_8<>+0(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+4(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+8(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+12(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+16(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+20(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+24(SB)/4, $0xff00ff00
+DATA xff00ff00_8<>+28(SB)/4, $0xff00ff00
+GLOBL xff00ff00_8<>(SB), RODATA|NOPTR, $32
 
 // func decodeTable4ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
@@ -7936,10 +7841,10 @@ front:
 	VANDPS       Y1, Y7, Y7
 	VPSHUFB      Y7, Y0, Y7
 	VPUNPCKLBW   Y7, Y2, Y8
+	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y8, X9
 	VCVTPH2PS    X8, Y8
 	VCVTPH2PS    X9, Y9
-	VPUNPCKHBW   Y7, Y2, Y7
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10

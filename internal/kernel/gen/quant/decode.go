@@ -33,33 +33,77 @@ func (g *generator) decodeKernels() {
 }
 
 func (r *run) decode(kind decodeKind, d dense) {
-	narrow, sawNaN := r.narrower(d), r.GP8()
-	scaled, epilogue := r.exactScaler(kind), func() { r.XORB(sawNaN, sawNaN) }
+	// With each 16 elements as a vector of the even ones and a vector of the odd,
+	// BF16 needs no shuffles. AVX-512 has better ones, and vectors that would span two factors.
+	dealt := d == bf16 && !r.wide() && !r.perElement && (kind == float8Codes || kind == table4Codes)
+	sawNaN := r.GP8()
+	var scaled func() []vec
+	epilogue := func() { r.XORB(sawNaN, sawNaN) }
 	if kind == float8Codes {
-		scaled, epilogue = r.floatScaler(sawNaN)
+		scaled, epilogue = r.floatScaler(sawNaN, dealt)
+	} else {
+		scaled = r.exactScaler(kind, dealt)
 	}
-	r.loop(r.codeStream(kind.bits), r.denseStream(d), scaled, func(values []vec) {
-		var registers []reg.Register
-		for _, v := range narrow(values) {
-			registers = append(registers, v)
-		}
-		r.store(r.dense, registers...)
-	}, func() {
+	back := r.dealtBF16Storer
+	if !dealt {
+		back = func() stage { return r.denseStorer(d) }
+	}
+	r.loop(r.codeStream(kind.bits), r.denseStream(d), scaled, back(), func() {
 		epilogue()
 		r.Store(sawNaN, r.ReturnIndex(0))
 	})
 }
 
+func (r *run) denseStorer(d dense) stage {
+	narrow := r.narrower(d)
+	take := func(values, own []vec) {
+		for i, v := range values {
+			r.VMOVAPS(v, own[i])
+		}
+	}
+	return stage{unroll, take, func(values []vec) {
+		var registers []reg.Register
+		for _, v := range narrow(values) {
+			registers = append(registers, v)
+		}
+		r.store(r.dense, registers...)
+	}}
+}
+
+// dealtBF16Storer gathers the top and the bottom halves of 16 values, and rounds in 16-bit lanes.
+func (r *run) dealtBF16Storer() stage {
+	const oddWords = imm(0xAA)
+	one, swapHalves := r.rare(0x00010001), r.table("swapHalves", r.lanes(), func(i int) uint32 { return 0x01000302 + uint32(i%4)*0x04040404 })
+	take := func(values, own []vec) {
+		for i := 0; i < unroll; i += 2 {
+			even, odd, top, bottom := values[i], values[i+1], own[i], own[i+1]
+			r.VPSRLD(imm(16), even, top)
+			r.VPBLENDW(oddWords, odd, top, top)
+			r.VPSHUFB(swapHalves, odd, bottom)
+			r.VPBLENDW(oddWords, bottom, even, bottom)
+		}
+	}
+	return stage{unroll, take, func(own []vec) {
+		for i := 0; i < unroll; i += 2 {
+			// The top rounds up if the bottom, with the top's last bit as a sticky one, is above 0x8000.
+			top, bottom := own[i], own[i+1]
+			r.VPOR(r.apply(r.VANDPS, top, one), bottom, bottom)
+			r.VPSUBUSW(one, bottom, bottom)
+			r.VPSRLW(imm(15), bottom, bottom)
+			r.VPADDW(bottom, top, top)
+		}
+		r.store(r.dense, own[0], own[2])
+	}}
+}
+
 // exactScaler is for the codes that decode straight to their values.
-func (r *run) exactScaler(kind decodeKind) func() []vec {
+func (r *run) exactScaler(kind decodeKind, dealt bool) func() []vec {
 	var values func() []vec
 	switch {
-	case kind == float8Codes:
-		return nil
 	case kind == int8Codes:
 		values = r.int8Values
 	case kind == table4Codes && !r.wide():
-		values = r.nibblesByWayOfF16()
+		values = r.nibblesByWayOfF16(dealt)
 	default:
 		values = r.permuter(kind.bits)
 	}
@@ -116,7 +160,7 @@ func (r *run) permuter(bits int) func() []vec {
 }
 
 // nibblesByWayOfF16 is for AVX2, whose permutes reach only eight floats.
-func (r *run) nibblesByWayOfF16() func() []vec {
+func (r *run) nibblesByWayOfF16(dealt bool) func() []vec {
 	table, nibbles, zero := r.vec(), r.splat(0x0F0F0F0F), r.zero()
 	r.VBROADCASTF128(r.field("topBytes"), table)
 	return func() []vec {
@@ -126,9 +170,18 @@ func (r *run) nibblesByWayOfF16() func() []vec {
 		r.VORPS(raised, codes, codes)
 		r.VANDPS(nibbles, codes, codes)
 		r.VPSHUFB(codes, table, codes)
-		low, high := r.widenF16(r.apply(r.VPUNPCKLBW, zero, codes)), r.widenF16(r.apply(r.VPUNPCKHBW, zero, codes))
-		return []vec{low[0], high[0], low[1], high[1]}
+		if dealt {
+			r.VPSLLW(imm(8), codes, raised)
+			return r.widenByLane(raised, r.apply(r.VANDPS, codes, r.rare(0xFF00FF00)))
+		}
+		return r.widenByLane(r.apply(r.VPUNPCKLBW, zero, codes), r.apply(r.VPUNPCKHBW, zero, codes))
 	}
+}
+
+// widenByLane converts the F16 values in the low lanes of a and b, then those in their high lanes.
+func (r *run) widenByLane(a, b vec) []vec {
+	first, second := r.widenF16(a), r.widenF16(b)
+	return []vec{first[0], second[0], first[1], second[1]}
 }
 
 func (r *run) widenF16(halves vec) []vec {
@@ -140,22 +193,34 @@ func (r *run) widenF16(halves vec) []vec {
 }
 
 // floatScaler decodes by way of F16, as decodeArgs describes.
-func (r *run) floatScaler(sawNaN operand.Op) (scaled func() []vec, epilogue func()) {
+func (r *run) floatScaler(sawNaN operand.Op, dealt bool) (scaled func() []vec, epilogue func()) {
 	raise, fields, gain := r.broadcast(r.field("raise")), r.broadcast(r.field("fields")), r.broadcast(r.field("gain"))
 	nanMask, nanCode, lower := r.rareField(r.field("nanMask")), r.rareField(r.field("nanCode")), r.XMM()
 	r.VMOVUPS(r.field("lower"), lower)
 	nearest := r.splat(0xFFFFFFFF) // a byte falls to 0 on meeting a NaN
+	var raiseOdd vec               // a word's high byte is eight places up already
+	if dealt {
+		raiseOdd = r.vec()
+		r.VPSRLW(imm(8), raise, raiseOdd)
+	}
+	toF16 := func(words, raise vec) vec {
+		halves := r.apply(r.VPMULLW, words, raise)
+		r.VPSRAW(lower, halves, halves)
+		r.VANDPS(fields, halves, halves)
+		return halves
+	}
 	scaled = func() (values []vec) {
-		distance := r.apply(r.VANDPS, nanMask(), at(r.codes, 0))
+		codes := r.load(at(r.codes, 0))
+		distance := r.apply(r.VANDPS, codes, nanMask())
 		r.VXORPS(nanCode(), distance, distance)
 		r.VPMINUB(distance, nearest, nearest)
-		for i := range 2 {
-			halves := r.vec()
-			r.VPMOVZXBW(at(r.codes, i*r.width/2), halves)
-			r.VPMULLW(raise, halves, halves)
-			r.VPSRAW(lower, halves, halves)
-			r.VANDPS(fields, halves, halves)
-			values = append(values, r.widenF16(halves)...)
+		if dealt {
+			values = r.widenByLane(toF16(codes, raise), toF16(codes, raiseOdd))
+		} else {
+			for i := range 2 {
+				r.VPMOVZXBW(at(r.codes, i*r.width/2), codes)
+				values = append(values, r.widenF16(toF16(codes, raise))...)
+			}
 		}
 		r.eachValue(r.VMULPS, values, r.factors, func(factor vec) { r.VMULPS(gain, factor, factor) })
 		return values

@@ -34,22 +34,22 @@ func (g *generator) encodeKernels() {
 
 func (r *run) encode(d dense, kind encodeKind) {
 	load, order, pack := r.loader(d), r.packOrder(), r.packer(kind.bits)
-	var toCodes func([]vec) vec
+	store := func(codes vec) {
+		r.VPERMD(codes, r.load(order), codes)
+		r.store(r.codes, pack(codes))
+	}
+	var back stage
 	if kind.integer {
-		toCodes = r.integerCoder()
+		back = r.integerCoder(store)
 	} else {
-		toCodes = r.floatCoder(kind.bits)
+		back = r.floatCoder(kind.bits, store)
 	}
 	r.loop(r.denseStream(d), r.codeStream(kind.bits), func() []vec {
 		values := r.loadGroup(load, at(r.dense, 0))
 		r.scale(values)
 		r.branch("adjust", flagRound|flagPlusZero|flagZeroPoint|flagTruncate, nil, func() { r.adjust(values, d, kind) })
 		return values
-	}, func(values []vec) {
-		codes := toCodes(values)
-		r.VPERMD(codes, r.load(order), codes)
-		r.store(r.codes, pack(codes))
-	}, nil)
+	}, back, nil)
 }
 
 // roundScaled rounds values below the encoder's limit to d. For BF16, the last
@@ -121,32 +121,38 @@ func (r *run) flushBF16(values []vec) {
 	})
 }
 
-func (r *run) integerCoder() func(values []vec) vec {
+func (r *run) integerCoder(store func(codes vec)) stage {
 	low, high, offset := r.broadcast(r.field("low")), r.broadcast(r.field("high")), r.broadcast(r.field("offset"))
-	return func(values []vec) vec {
-		for _, v := range values {
-			r.VCVTPS2DQ(v, v)
+	take := func(values, own []vec) {
+		for i, v := range values {
+			r.VCVTPS2DQ(v, own[i])
 		}
+	}
+	return stage{unroll, take, func(values []vec) {
 		codes := r.packBytes(values, r.VPACKSSWB)
 		r.VPMAXSB(low, codes, codes)
 		r.VPMINSB(high, codes, codes)
 		r.VPADDB(offset, codes, codes)
-		return codes
-	}
+		store(codes)
+	}}
 }
 
 // floatCoder lets the float adder round, as encodeArgs describes.
-func (r *run) floatCoder(bits int) func(values []vec) vec {
-	magnitude, exponent, topBits := r.splat(magnitudeBits), r.splat(exponentBits), r.rare(0x80808080)
+func (r *run) floatCoder(bits int, store func(codes vec)) stage {
+	magnitude, exponent, topBits := r.rare(magnitudeBits), r.splat(exponentBits), r.rare(0x80808080)
 	leastNormal, lift, weights := r.broadcast(r.field("leastNormal")), r.broadcast(r.field("lift")), r.broadcast(r.field("weights"))
 	bias, shrink, high := r.rareField(r.field("bias")), r.rareField(r.field("shrink")), r.rareField(r.field("high"))
 	signBit, signIfAbove := r.rareField(r.field("signBit")), r.rareField(r.field("signIfAbove"))
-	return func(values []vec) vec {
-		signs := r.packBytes(values, r.VPACKSSWB)
-		r.VANDPS(topBits, signs, signs)
+	take := func(values, own []vec) {
+		for i, v := range values {
+			r.VANDPS(magnitude, v, own[i])
+		}
+		r.VANDPS(topBits, r.packBytes(values, r.VPACKSSWB), own[unroll])
+	}
+	return stage{unroll + 1, take, func(own []vec) {
+		values, signs := own[:unroll], own[unroll]
 		for _, v := range values {
 			binade := r.apply(r.VANDPS, v, exponent)
-			r.VANDPS(magnitude, v, v)
 			r.VPMAXSD(leastNormal, binade, binade)
 			r.VFMADD231PS(lift, binade, v)
 			r.VPMADDWD(weights, v, v)
@@ -168,8 +174,8 @@ func (r *run) floatCoder(bits int) func(values []vec) vec {
 			})
 		}
 		r.VORPS(signs, codes, codes)
-		return codes
-	}
+		store(codes)
+	}}
 }
 
 // packer joins codes, one in each byte, into bytes of several.

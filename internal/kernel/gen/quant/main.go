@@ -87,8 +87,9 @@ func (g *generator) write(base string) error {
 	if err != nil {
 		return err
 	}
-	if register := evexOnly.Find(assembly); register != nil && !g.wide() {
-		return fmt.Errorf("an AVX2 kernel uses %s", register)
+	if at := evexOnly.FindIndex(assembly); at != nil && !g.wide() {
+		kernel, _, _ := bytes.Cut(assembly[bytes.LastIndex(assembly[:at[0]], []byte("TEXT")):], []byte("("))
+		return fmt.Errorf("%s is out of registers: it uses %s", kernel, assembly[at[0]:at[1]])
 	}
 	_, assembly, _ = bytes.Cut(assembly, []byte("\n"))
 	if err := os.WriteFile(base+".s", append([]byte(header), assembly...), 0o644); err != nil {

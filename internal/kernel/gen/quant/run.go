@@ -57,11 +57,19 @@ type stream struct {
 	size    int
 }
 
+// stage is the back of a loop. take moves a group's values into the stage's own
+// registers, by a first step that it needs anyway; finish does the rest a round later.
+type stage struct {
+	registers int
+	take      func(values, own []vec)
+	finish    func(own []vec)
+}
+
 // loop runs front, which reads a group and scales it, and then back, which
 // converts the group before it and stores that. The overlap shortens the chain
 // from load to store: on Zen 2 it gains 7% encoding and 14% decoding to BF16.
-func (r *run) loop(src, dst stream, front func() []vec, back func([]vec), epilogue func()) {
-	earlier := make([]vec, unroll)
+func (r *run) loop(src, dst stream, front func() []vec, back stage, epilogue func()) {
+	earlier := make([]vec, back.registers)
 	for i := range earlier {
 		earlier[i] = r.zero()
 	}
@@ -80,13 +88,11 @@ func (r *run) loop(src, dst stream, front func() []vec, back func([]vec), epilog
 	r.JE(to("next"))
 
 	r.Label("back")
-	back(earlier)
+	back.finish(earlier)
 	r.advance(dst.pointer, dst.size)
 
 	r.Label("next")
-	for i, v := range values {
-		r.VMOVAPS(v, earlier[i])
-	}
+	back.take(values, earlier)
 	r.countDown(r.count, r.group(), "front")
 	r.JE(to("back"))
 	if epilogue != nil {
