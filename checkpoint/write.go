@@ -32,7 +32,7 @@ const (
 type WriteOptions struct {
 	// Force replaces an existing destination, once the new one is complete.
 	Force bool
-	// Threads is the most to use; 0 means every core.
+	// Threads is the most to use; 0 means every core, up to 16.
 	Threads int
 	// Device does the arithmetic; nil means the CPU.
 	Device Device

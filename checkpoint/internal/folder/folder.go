@@ -31,11 +31,8 @@ const (
 	indexSuffix = ".index.json"
 )
 
-// Limits, each several times what the largest published models need.
-const (
-	MaxTensors = 1_000_000
-	maxShards  = 10_000
-)
+// MaxTensors is the most that a model may have, in all its shards.
+const MaxTensors = 1_000_000
 
 var (
 	// ConfigLimits leaves room for a skip list that names every expert.
@@ -284,9 +281,6 @@ func parseIndex(data []byte) (*index, []string, error) {
 		if !seen {
 			if clean, err = cleanShardName(name); err != nil {
 				return nil, nil, err
-			}
-			if len(cleaned) == maxShards {
-				return nil, nil, fmt.Errorf("it names more shards than the limit of %d", maxShards)
 			}
 			cleaned[name], names = clean, append(names, clean)
 		}

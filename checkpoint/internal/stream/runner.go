@@ -19,8 +19,10 @@ import (
 const (
 	// memoryBudget is for the tiles of all workers, at bytesPerElement: the most
 	// that values, their transpose or their copy, and two sets of codes take.
-	memoryBudget    = 72 << 20
+	memoryBudget    = 48 << 20
 	bytesPerElement = 12
+	// maxWorkers bounds the memory of small tiles. One file takes one write at a time.
+	maxWorkers = 16
 	// batchBytes of a source are measured and then converted, so that the second
 	// read comes from the page cache.
 	batchBytes = 256 << 20
@@ -82,7 +84,7 @@ func (r *Runner) run(ctx context.Context, tasks []task) error {
 	if r.Device != nil {
 		count = max(count, deviceWorkers)
 	}
-	count = max(min(count, memoryBudget/bytesPerElement/largest), 1)
+	count = max(min(count, maxWorkers, memoryBudget/bytesPerElement/largest), 1)
 	for len(r.workers) < count {
 		r.workers = append(r.workers, &worker{device: r.Device})
 	}
