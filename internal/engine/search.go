@@ -146,6 +146,9 @@ func (w *worker) blockErrors(errors kernel.Lanes, j *job, p *patch, stored, fact
 // addErrors sends w.run through its codes and back, and adds up what changed.
 func (w *worker) addErrors(errors []float32, t dtype.Type, scales []float32, tame, decodable bool) {
 	s := w.search
+	if tame && decodable && s.encoder.Trial(errors, scales, &w.run) {
+		return
+	}
 	n := len(w.run.Dense) / (t.Bits() / 8)
 	kernel.Widen(s.original[:n], w.run.Dense, t)
 	w.encode(&s.encoder, tame)

@@ -100,6 +100,12 @@ func init() {
 	s.decode[decodeTable2][denseF16][perElement] = decodeTable2ToF16ElementAVX2
 	s.decode[decodeTable2][denseBF16][perBlock] = decodeTable2ToBF16BlockAVX2
 	s.decode[decodeTable2][denseBF16][perElement] = decodeTable2ToBF16ElementAVX2
+	s.trial[denseF32][0] = trialF32ToFloatAVX2
+	s.trial[denseF32][1] = trialF32ToIntAVX2
+	s.trial[denseF16][0] = trialF16ToFloatAVX2
+	s.trial[denseF16][1] = trialF16ToIntAVX2
+	s.trial[denseBF16][0] = trialBF16ToFloatAVX2
+	s.trial[denseBF16][1] = trialBF16ToIntAVX2
 	s.sumMagnitudes[denseF32] = sumMagnitudesF32AVX2
 	s.differences[denseF32] = differencesF32AVX2
 	s.sumMagnitudes[denseF16] = sumMagnitudesF16AVX2
@@ -371,6 +377,24 @@ func decodeTable2ToBF16BlockAVX2(args *decodeArgs) (sawNaN bool)
 
 //go:noescape
 func decodeTable2ToBF16ElementAVX2(args *decodeArgs) (sawNaN bool)
+
+//go:noescape
+func trialF32ToFloatAVX2(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF32ToIntAVX2(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF16ToFloatAVX2(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF16ToIntAVX2(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialBF16ToFloatAVX2(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialBF16ToIntAVX2(args *encodeArgs, errors, scales *float32, blocks int)
 
 //go:noescape
 func sumMagnitudesF32AVX2(sums *[sumLanes]float64, src *byte, n int)

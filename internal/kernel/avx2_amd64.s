@@ -8658,6 +8658,591 @@ stream:
 	VMOVNTPS Y5, 32(CX)
 	JMP      after_stream
 
+// func trialF32ToFloatAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·trialF32ToFloatAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Y0
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+
+block:
+	VBROADCASTSS (DI), Y5
+	VBROADCASTSS (DX), Y6
+	VBROADCASTSS (R8), Y7
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS (SI), Y8
+	VANDPS  Y1, Y8, Y8
+	VMOVUPS 32(SI), Y10
+	VANDPS  Y1, Y10, Y10
+	TESTL   $0x00000001, R9
+	JNZ     divide
+	VMULPS  Y5, Y8, Y9
+	VMULPS  Y5, Y10, Y11
+
+after_divide:
+	VANDPS       Y2, Y9, Y12
+	VPMAXSD      Y3, Y12, Y12
+	VFMADD231PS  Y4, Y12, Y9
+	VFNMADD231PS Y4, Y12, Y9
+	VPMINSD      Y0, Y9, Y9
+	VANDPS       Y2, Y11, Y12
+	VPMAXSD      Y3, Y12, Y12
+	VFMADD231PS  Y4, Y12, Y11
+	VFNMADD231PS Y4, Y12, Y11
+	VPMINSD      Y0, Y11, Y11
+	VMULPS       Y6, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMULPS       Y9, Y9, Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y6, Y11, Y11
+	VSUBPS       Y11, Y10, Y11
+	VMULPS       Y11, Y11, Y11
+	VADDPS       Y11, Y7, Y7
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y7, X5
+	VADDPS       X5, X7, X7
+	VPSHUFD      $0xee, X7, X5
+	VADDPS       X5, X7, X7
+	VPSHUFD      $0x55, X7, X5
+	VADDPS       X5, X7, X7
+	VADDSS       (CX), X7, X7
+	VMOVSS       X7, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y5, Y8, Y9
+	VDIVPS Y5, Y10, Y11
+	JMP    after_divide
+
+// func trialF32ToIntAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX
+TEXT ·trialF32ToIntAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Y0
+	VBROADCASTSS encodeArgs_lowest+0(AX), Y1
+
+block:
+	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (DX), Y3
+	VBROADCASTSS (R8), Y4
+	VXORPS       Y5, Y5, Y5
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS (SI), Y6
+	VMOVUPS 32(SI), Y8
+	TESTL   $0x00000001, R9
+	JNZ     divide
+	VMULPS  Y2, Y6, Y7
+	VMULPS  Y2, Y8, Y9
+
+after_divide:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS   Y1, Y7, Y7
+	VMINPS   Y0, Y7, Y7
+	VMAXPS   Y1, Y9, Y9
+	VMINPS   Y0, Y9, Y9
+	TESTL    $0x00000020, R9
+	JNZ      truncate
+	VROUNDPS $0x00, Y7, Y7
+	VROUNDPS $0x00, Y9, Y9
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS       Y3, Y7, Y7
+	VSUBPS       Y7, Y6, Y7
+	VMULPS       Y7, Y7, Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y3, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMULPS       Y9, Y9, Y9
+	VADDPS       Y9, Y5, Y5
+	ADDQ         $0x00000040, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y5, X2
+	VADDPS       X2, X5, X5
+	VPSHUFD      $0xee, X5, X2
+	VADDPS       X2, X5, X5
+	VPSHUFD      $0x55, X5, X2
+	VADDPS       X2, X5, X5
+	VADDSS       (CX), X5, X5
+	VMOVSS       X5, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y2, Y6, Y7
+	VDIVPS Y2, Y8, Y9
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS Y4, Y7, Y7
+	VADDPS Y4, Y9, Y9
+	JMP    after_zeroPoint
+
+truncate:
+	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y9, Y9
+	JMP      after_truncate
+
+lessZeroPoint:
+	VSUBPS Y4, Y7, Y7
+	VSUBPS Y4, Y9, Y9
+	JMP    after_lessZeroPoint
+
+// func trialF16ToFloatAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX2, F16C, FMA3
+TEXT ·trialF16ToFloatAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Y0
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y1
+	VBROADCASTSS x7f800000_1<>+0(SB), Y2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y3
+	VBROADCASTSS encodeArgs_lift+0(AX), Y4
+
+block:
+	VBROADCASTSS (DI), Y5
+	VBROADCASTSS (DX), Y6
+	VBROADCASTSS (R8), Y7
+	VXORPS       Y7, Y7, Y7
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VCVTPH2PS (SI), Y8
+	VANDPS    Y1, Y8, Y8
+	VCVTPH2PS 16(SI), Y10
+	VANDPS    Y1, Y10, Y10
+	TESTL     $0x00000001, R9
+	JNZ       divide
+	VMULPS    Y5, Y8, Y9
+	VMULPS    Y5, Y10, Y11
+
+after_divide:
+	TESTL     $0x00000008, R9
+	JZ        no_round
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+	VCVTPS2PH $0x00, Y11, X11
+	VCVTPH2PS X11, Y11
+
+no_round:
+	VANDPS       Y2, Y9, Y12
+	VPMAXSD      Y3, Y12, Y12
+	VFMADD231PS  Y4, Y12, Y9
+	VFNMADD231PS Y4, Y12, Y9
+	VPMINSD      Y0, Y9, Y9
+	VANDPS       Y2, Y11, Y12
+	VPMAXSD      Y3, Y12, Y12
+	VFMADD231PS  Y4, Y12, Y11
+	VFNMADD231PS Y4, Y12, Y11
+	VPMINSD      Y0, Y11, Y11
+	VMULPS       Y6, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMULPS       Y9, Y9, Y9
+	VADDPS       Y9, Y7, Y7
+	VMULPS       Y6, Y11, Y11
+	VSUBPS       Y11, Y10, Y11
+	VMULPS       Y11, Y11, Y11
+	VADDPS       Y11, Y7, Y7
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y7, X5
+	VADDPS       X5, X7, X7
+	VPSHUFD      $0xee, X7, X5
+	VADDPS       X5, X7, X7
+	VPSHUFD      $0x55, X7, X5
+	VADDPS       X5, X7, X7
+	VADDSS       (CX), X7, X7
+	VMOVSS       X7, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y5, Y8, Y9
+	VDIVPS Y5, Y10, Y11
+	JMP    after_divide
+
+// func trialF16ToIntAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, F16C
+TEXT ·trialF16ToIntAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Y0
+	VBROADCASTSS encodeArgs_lowest+0(AX), Y1
+
+block:
+	VBROADCASTSS (DI), Y2
+	VBROADCASTSS (DX), Y3
+	VBROADCASTSS (R8), Y4
+	VXORPS       Y5, Y5, Y5
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VCVTPH2PS (SI), Y6
+	VCVTPH2PS 16(SI), Y8
+	TESTL     $0x00000001, R9
+	JNZ       divide
+	VMULPS    Y2, Y6, Y7
+	VMULPS    Y2, Y8, Y9
+
+after_divide:
+	TESTL     $0x00000008, R9
+	JZ        no_round
+	VCVTPS2PH $0x00, Y7, X7
+	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+
+no_round:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS   Y1, Y7, Y7
+	VMINPS   Y0, Y7, Y7
+	VMAXPS   Y1, Y9, Y9
+	VMINPS   Y0, Y9, Y9
+	TESTL    $0x00000020, R9
+	JNZ      truncate
+	VROUNDPS $0x00, Y7, Y7
+	VROUNDPS $0x00, Y9, Y9
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS       Y3, Y7, Y7
+	VSUBPS       Y7, Y6, Y7
+	VMULPS       Y7, Y7, Y7
+	VADDPS       Y7, Y5, Y5
+	VMULPS       Y3, Y9, Y9
+	VSUBPS       Y9, Y8, Y9
+	VMULPS       Y9, Y9, Y9
+	VADDPS       Y9, Y5, Y5
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y5, X2
+	VADDPS       X2, X5, X5
+	VPSHUFD      $0xee, X5, X2
+	VADDPS       X2, X5, X5
+	VPSHUFD      $0x55, X5, X2
+	VADDPS       X2, X5, X5
+	VADDSS       (CX), X5, X5
+	VMOVSS       X5, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y2, Y6, Y7
+	VDIVPS Y2, Y8, Y9
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS    Y4, Y7, Y7
+	VADDPS    Y4, Y9, Y9
+	TESTL     $0x00000008, R9
+	JZ        no_roundAgain
+	VCVTPS2PH $0x00, Y7, X7
+	VCVTPH2PS X7, Y7
+	VCVTPS2PH $0x00, Y9, X9
+	VCVTPH2PS X9, Y9
+
+no_roundAgain:
+	JMP after_zeroPoint
+
+truncate:
+	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y9, Y9
+	JMP      after_truncate
+
+lessZeroPoint:
+	VSUBPS Y4, Y7, Y7
+	VSUBPS Y4, Y9, Y9
+	JMP    after_lessZeroPoint
+
+// func trialBF16ToFloatAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·trialBF16ToFloatAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VMOVUPS      widenOrder<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_highest+0(AX), Y1
+	VBROADCASTSS x7fffffff_1<>+0(SB), Y2
+	VBROADCASTSS x7f800000_1<>+0(SB), Y3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y4
+	VBROADCASTSS encodeArgs_lift+0(AX), Y5
+
+block:
+	VBROADCASTSS (DI), Y6
+	VBROADCASTSS (DX), Y7
+	VBROADCASTSS (R8), Y8
+	VXORPS       Y8, Y8, Y8
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VBROADCASTF128 (SI), Y9
+	VPSHUFB        Y0, Y9, Y9
+	VANDPS         Y2, Y9, Y9
+	VBROADCASTF128 16(SI), Y11
+	VPSHUFB        Y0, Y11, Y11
+	VANDPS         Y2, Y11, Y11
+	TESTL          $0x00000001, R9
+	JNZ            divide
+	VMULPS         Y6, Y9, Y10
+	VMULPS         Y6, Y11, Y12
+
+after_divide:
+	TESTL        $0x00000008, R9
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y13
+	VMOVAPS      Y10, Y14
+	VFMSUB231PS  Y13, Y10, Y14
+	VFMSUB132PS  Y13, Y14, Y10
+	VMOVAPS      Y12, Y14
+	VFMSUB231PS  Y13, Y12, Y14
+	VFMSUB132PS  Y13, Y14, Y12
+
+no_round:
+	VANDPS       Y3, Y10, Y13
+	VPMAXSD      Y4, Y13, Y13
+	VFMADD231PS  Y5, Y13, Y10
+	VFNMADD231PS Y5, Y13, Y10
+	VPMINSD      Y1, Y10, Y10
+	VANDPS       Y3, Y12, Y13
+	VPMAXSD      Y4, Y13, Y13
+	VFMADD231PS  Y5, Y13, Y12
+	VFNMADD231PS Y5, Y13, Y12
+	VPMINSD      Y1, Y12, Y12
+	VMULPS       Y7, Y10, Y10
+	VSUBPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y10
+	VADDPS       Y10, Y8, Y8
+	VMULPS       Y7, Y12, Y12
+	VSUBPS       Y12, Y11, Y12
+	VMULPS       Y12, Y12, Y12
+	VADDPS       Y12, Y8, Y8
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y8, X6
+	VADDPS       X6, X8, X8
+	VPSHUFD      $0xee, X8, X6
+	VADDPS       X6, X8, X8
+	VPSHUFD      $0x55, X8, X6
+	VADDPS       X6, X8, X8
+	VADDSS       (CX), X8, X8
+	VMOVSS       X8, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y6, Y9, Y10
+	VDIVPS Y6, Y11, Y12
+	JMP    after_divide
+
+// func trialBF16ToIntAVX2(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX2, FMA3
+TEXT ·trialBF16ToIntAVX2(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VMOVUPS      widenOrder<>+0(SB), Y0
+	VBROADCASTSS encodeArgs_highest+0(AX), Y1
+	VBROADCASTSS encodeArgs_lowest+0(AX), Y2
+
+block:
+	VBROADCASTSS (DI), Y3
+	VBROADCASTSS (DX), Y4
+	VBROADCASTSS (R8), Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VBROADCASTF128 (SI), Y7
+	VPSHUFB        Y0, Y7, Y7
+	VBROADCASTF128 16(SI), Y9
+	VPSHUFB        Y0, Y9, Y9
+	TESTL          $0x00000001, R9
+	JNZ            divide
+	VMULPS         Y3, Y7, Y8
+	VMULPS         Y3, Y9, Y10
+
+after_divide:
+	TESTL        $0x00000008, R9
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Y11
+	VMOVAPS      Y8, Y12
+	VFMSUB231PS  Y11, Y8, Y12
+	VFMSUB132PS  Y11, Y12, Y8
+	VMOVAPS      Y10, Y12
+	VFMSUB231PS  Y11, Y10, Y12
+	VFMSUB132PS  Y11, Y12, Y10
+
+no_round:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS   Y2, Y8, Y8
+	VMINPS   Y1, Y8, Y8
+	VMAXPS   Y2, Y10, Y10
+	VMINPS   Y1, Y10, Y10
+	TESTL    $0x00000020, R9
+	JNZ      truncate
+	VROUNDPS $0x00, Y8, Y8
+	VROUNDPS $0x00, Y10, Y10
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS       Y4, Y8, Y8
+	VSUBPS       Y8, Y7, Y8
+	VMULPS       Y8, Y8, Y8
+	VADDPS       Y8, Y6, Y6
+	VMULPS       Y4, Y10, Y10
+	VSUBPS       Y10, Y9, Y10
+	VMULPS       Y10, Y10, Y10
+	VADDPS       Y10, Y6, Y6
+	ADDQ         $0x00000020, SI
+	SUBQ         $0x00000010, R10
+	JG           loop
+	VEXTRACTF128 $0x01, Y6, X3
+	VADDPS       X3, X6, X6
+	VPSHUFD      $0xee, X6, X3
+	VADDPS       X3, X6, X6
+	VPSHUFD      $0x55, X6, X3
+	VADDPS       X3, X6, X6
+	VADDSS       (CX), X6, X6
+	VMOVSS       X6, (CX)
+	ADDQ         $0x00000004, CX
+	ADDQ         $0x00000004, DX
+	ADDQ         $0x00000004, DI
+	ADDQ         $0x00000004, R8
+	SUBQ         $0x00000001, BX
+	JG           block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Y3, Y7, Y8
+	VDIVPS Y3, Y9, Y10
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS       Y5, Y8, Y8
+	VADDPS       Y5, Y10, Y10
+	TESTL        $0x00000008, R9
+	JZ           no_roundAgain
+	VBROADCASTSS x47800000_1<>+0(SB), Y11
+	VMOVAPS      Y8, Y12
+	VFMSUB231PS  Y11, Y8, Y12
+	VFMSUB132PS  Y11, Y12, Y8
+	VMOVAPS      Y10, Y12
+	VFMSUB231PS  Y11, Y10, Y12
+	VFMSUB132PS  Y11, Y12, Y10
+
+no_roundAgain:
+	JMP after_zeroPoint
+
+truncate:
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y10, Y10
+	JMP      after_truncate
+
+lessZeroPoint:
+	VSUBPS Y5, Y8, Y8
+	VSUBPS Y5, Y10, Y10
+	JMP    after_lessZeroPoint
+
 // func sumMagnitudesF32AVX2(sums *byte, src *byte, n int)
 // Requires: AVX, MMX+
 TEXT ·sumMagnitudesF32AVX2(SB), NOSPLIT, $0-24

@@ -100,6 +100,12 @@ func init() {
 	s.decode[decodeTable2][denseF16][perElement] = decodeTable2ToF16ElementAVX512
 	s.decode[decodeTable2][denseBF16][perBlock] = decodeTable2ToBF16BlockAVX512
 	s.decode[decodeTable2][denseBF16][perElement] = decodeTable2ToBF16ElementAVX512
+	s.trial[denseF32][0] = trialF32ToFloatAVX512
+	s.trial[denseF32][1] = trialF32ToIntAVX512
+	s.trial[denseF16][0] = trialF16ToFloatAVX512
+	s.trial[denseF16][1] = trialF16ToIntAVX512
+	s.trial[denseBF16][0] = trialBF16ToFloatAVX512
+	s.trial[denseBF16][1] = trialBF16ToIntAVX512
 	s.sumMagnitudes[denseF32] = sumMagnitudesF32AVX512
 	s.differences[denseF32] = differencesF32AVX512
 	s.sumMagnitudes[denseF16] = sumMagnitudesF16AVX512
@@ -372,6 +378,24 @@ func decodeTable2ToBF16BlockAVX512(args *decodeArgs) (sawNaN bool)
 
 //go:noescape
 func decodeTable2ToBF16ElementAVX512(args *decodeArgs) (sawNaN bool)
+
+//go:noescape
+func trialF32ToFloatAVX512(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF32ToIntAVX512(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF16ToFloatAVX512(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialF16ToIntAVX512(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialBF16ToFloatAVX512(args *encodeArgs, errors, scales *float32, blocks int)
+
+//go:noescape
+func trialBF16ToIntAVX512(args *encodeArgs, errors, scales *float32, blocks int)
 
 //go:noescape
 func sumMagnitudesF32AVX512(sums *[sumLanes]float64, src *byte, n int)

@@ -9335,6 +9335,512 @@ stream:
 	VMOVNTPS Z8, 64(CX)
 	JMP      after_stream
 
+// func trialF32ToFloatAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialF32ToFloatAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Z0
+	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
+	VBROADCASTSS x7f800000_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
+	VBROADCASTSS encodeArgs_lift+0(AX), Z4
+
+block:
+	VBROADCASTSS (DI), Z5
+	VBROADCASTSS (DX), Z6
+	VBROADCASTSS (R8), Z7
+	VXORPS       Z7, Z7, Z7
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS (SI), Z8
+	VANDPS  Z1, Z8, Z8
+	TESTL   $0x00000001, R9
+	JNZ     divide
+	VMULPS  Z5, Z8, Z9
+
+after_divide:
+	VANDPS        Z2, Z9, Z10
+	VPMAXSD       Z3, Z10, Z10
+	VFMADD231PS   Z4, Z10, Z9
+	VFNMADD231PS  Z4, Z10, Z9
+	VPMINSD       Z0, Z9, Z9
+	VMULPS        Z6, Z9, Z9
+	VSUBPS        Z9, Z8, Z9
+	VMULPS        Z9, Z9, Z9
+	VADDPS        Y9, Y7, Y7
+	VEXTRACTF64X4 $0x01, Z9, Y8
+	VADDPS        Y8, Y7, Y7
+	ADDQ          $0x00000040, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y7, X5
+	VADDPS        X5, X7, X7
+	VPSHUFD       $0xee, X7, X5
+	VADDPS        X5, X7, X7
+	VPSHUFD       $0x55, X7, X5
+	VADDPS        X5, X7, X7
+	VADDSS        (CX), X7, X7
+	VMOVSS        X7, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z5, Z8, Z9
+	JMP    after_divide
+
+// func trialF32ToIntAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialF32ToIntAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Z0
+	VBROADCASTSS encodeArgs_lowest+0(AX), Z1
+
+block:
+	VBROADCASTSS (DI), Z2
+	VBROADCASTSS (DX), Z3
+	VBROADCASTSS (R8), Z4
+	VXORPS       Z5, Z5, Z5
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS (SI), Z6
+	TESTL   $0x00000001, R9
+	JNZ     divide
+	VMULPS  Z2, Z6, Z7
+
+after_divide:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS      Z1, Z7, Z7
+	VMINPS      Z0, Z7, Z7
+	TESTL       $0x00000020, R9
+	JNZ         truncate
+	VRNDSCALEPS $0x00, Z7, Z7
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS        Z3, Z7, Z7
+	VSUBPS        Z7, Z6, Z7
+	VMULPS        Z7, Z7, Z7
+	VADDPS        Y7, Y5, Y5
+	VEXTRACTF64X4 $0x01, Z7, Y6
+	VADDPS        Y6, Y5, Y5
+	ADDQ          $0x00000040, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y5, X2
+	VADDPS        X2, X5, X5
+	VPSHUFD       $0xee, X5, X2
+	VADDPS        X2, X5, X5
+	VPSHUFD       $0x55, X5, X2
+	VADDPS        X2, X5, X5
+	VADDSS        (CX), X5, X5
+	VMOVSS        X5, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z2, Z6, Z7
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS Z4, Z7, Z7
+	JMP    after_zeroPoint
+
+truncate:
+	VRNDSCALEPS $0x0b, Z7, Z7
+	JMP         after_truncate
+
+lessZeroPoint:
+	VSUBPS Z4, Z7, Z7
+	JMP    after_lessZeroPoint
+
+// func trialF16ToFloatAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialF16ToFloatAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Z0
+	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
+	VBROADCASTSS x7f800000_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
+	VBROADCASTSS encodeArgs_lift+0(AX), Z4
+
+block:
+	VBROADCASTSS (DI), Z5
+	VBROADCASTSS (DX), Z6
+	VBROADCASTSS (R8), Z7
+	VXORPS       Z7, Z7, Z7
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VCVTPH2PS (SI), Z8
+	VANDPS    Z1, Z8, Z8
+	TESTL     $0x00000001, R9
+	JNZ       divide
+	VMULPS    Z5, Z8, Z9
+
+after_divide:
+	TESTL     $0x00000008, R9
+	JZ        no_round
+	VCVTPS2PH $0x00, Z9, Y9
+	VCVTPH2PS Y9, Z9
+
+no_round:
+	VANDPS        Z2, Z9, Z10
+	VPMAXSD       Z3, Z10, Z10
+	VFMADD231PS   Z4, Z10, Z9
+	VFNMADD231PS  Z4, Z10, Z9
+	VPMINSD       Z0, Z9, Z9
+	VMULPS        Z6, Z9, Z9
+	VSUBPS        Z9, Z8, Z9
+	VMULPS        Z9, Z9, Z9
+	VADDPS        Y9, Y7, Y7
+	VEXTRACTF64X4 $0x01, Z9, Y8
+	VADDPS        Y8, Y7, Y7
+	ADDQ          $0x00000020, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y7, X5
+	VADDPS        X5, X7, X7
+	VPSHUFD       $0xee, X7, X5
+	VADDPS        X5, X7, X7
+	VPSHUFD       $0x55, X7, X5
+	VADDPS        X5, X7, X7
+	VADDSS        (CX), X7, X7
+	VMOVSS        X7, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z5, Z8, Z9
+	JMP    after_divide
+
+// func trialF16ToIntAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialF16ToIntAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VBROADCASTSS encodeArgs_highest+0(AX), Z0
+	VBROADCASTSS encodeArgs_lowest+0(AX), Z1
+
+block:
+	VBROADCASTSS (DI), Z2
+	VBROADCASTSS (DX), Z3
+	VBROADCASTSS (R8), Z4
+	VXORPS       Z5, Z5, Z5
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VCVTPH2PS (SI), Z6
+	TESTL     $0x00000001, R9
+	JNZ       divide
+	VMULPS    Z2, Z6, Z7
+
+after_divide:
+	TESTL     $0x00000008, R9
+	JZ        no_round
+	VCVTPS2PH $0x00, Z7, Y7
+	VCVTPH2PS Y7, Z7
+
+no_round:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS      Z1, Z7, Z7
+	VMINPS      Z0, Z7, Z7
+	TESTL       $0x00000020, R9
+	JNZ         truncate
+	VRNDSCALEPS $0x00, Z7, Z7
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS        Z3, Z7, Z7
+	VSUBPS        Z7, Z6, Z7
+	VMULPS        Z7, Z7, Z7
+	VADDPS        Y7, Y5, Y5
+	VEXTRACTF64X4 $0x01, Z7, Y6
+	VADDPS        Y6, Y5, Y5
+	ADDQ          $0x00000020, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y5, X2
+	VADDPS        X2, X5, X5
+	VPSHUFD       $0xee, X5, X2
+	VADDPS        X2, X5, X5
+	VPSHUFD       $0x55, X5, X2
+	VADDPS        X2, X5, X5
+	VADDSS        (CX), X5, X5
+	VMOVSS        X5, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z2, Z6, Z7
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS    Z4, Z7, Z7
+	TESTL     $0x00000008, R9
+	JZ        no_roundAgain
+	VCVTPS2PH $0x00, Z7, Y7
+	VCVTPH2PS Y7, Z7
+
+no_roundAgain:
+	JMP after_zeroPoint
+
+truncate:
+	VRNDSCALEPS $0x0b, Z7, Z7
+	JMP         after_truncate
+
+lessZeroPoint:
+	VSUBPS Z4, Z7, Z7
+	JMP    after_lessZeroPoint
+
+// func trialBF16ToFloatAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialBF16ToFloatAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	MOVL         $0xaaaaaaaa, R10
+	KMOVD        R10, K1
+	VBROADCASTSS encodeArgs_highest+0(AX), Z1
+	VBROADCASTSS x7fffffff_1<>+0(SB), Z2
+	VBROADCASTSS x7f800000_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
+	VBROADCASTSS encodeArgs_lift+0(AX), Z5
+
+block:
+	VBROADCASTSS (DI), Z6
+	VBROADCASTSS (DX), Z7
+	VBROADCASTSS (R8), Z8
+	VXORPS       Z8, Z8, Z8
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS  (SI), Y9
+	VPERMW.Z Z9, Z0, K1, Z9
+	VANDPS   Z2, Z9, Z9
+	TESTL    $0x00000001, R9
+	JNZ      divide
+	VMULPS   Z6, Z9, Z10
+
+after_divide:
+	TESTL        $0x00000008, R9
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Z11
+	VMOVAPS      Z10, Z12
+	VFMSUB231PS  Z11, Z10, Z12
+	VFMSUB132PS  Z11, Z12, Z10
+
+no_round:
+	VANDPS        Z3, Z10, Z11
+	VPMAXSD       Z4, Z11, Z11
+	VFMADD231PS   Z5, Z11, Z10
+	VFNMADD231PS  Z5, Z11, Z10
+	VPMINSD       Z1, Z10, Z10
+	VMULPS        Z7, Z10, Z10
+	VSUBPS        Z10, Z9, Z10
+	VMULPS        Z10, Z10, Z10
+	VADDPS        Y10, Y8, Y8
+	VEXTRACTF64X4 $0x01, Z10, Y9
+	VADDPS        Y9, Y8, Y8
+	ADDQ          $0x00000020, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y8, X6
+	VADDPS        X6, X8, X8
+	VPSHUFD       $0xee, X8, X6
+	VADDPS        X6, X8, X8
+	VPSHUFD       $0x55, X8, X6
+	VADDPS        X6, X8, X8
+	VADDSS        (CX), X8, X8
+	VMOVSS        X8, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z6, Z9, Z10
+	JMP    after_divide
+
+// func trialBF16ToIntAVX512(args *byte, errors *float32, scales *float32, blocks int)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
+TEXT ·trialBF16ToIntAVX512(SB), NOSPLIT, $0-32
+	MOVQ         args+0(FP), AX
+	MOVQ         errors+8(FP), CX
+	MOVQ         scales+16(FP), DX
+	MOVQ         blocks+24(FP), BX
+	MOVQ         runArgs_dense+0(AX), SI
+	MOVQ         runArgs_factors+0(AX), DI
+	MOVQ         runArgs_zeros+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	MOVL         $0xaaaaaaaa, R10
+	KMOVD        R10, K1
+	VBROADCASTSS encodeArgs_highest+0(AX), Z1
+	VBROADCASTSS encodeArgs_lowest+0(AX), Z2
+
+block:
+	VBROADCASTSS (DI), Z3
+	VBROADCASTSS (DX), Z4
+	VBROADCASTSS (R8), Z5
+	VXORPS       Z6, Z6, Z6
+	MOVQ         runArgs_count+0(AX), R10
+
+loop:
+	VMOVUPS  (SI), Y7
+	VPERMW.Z Z7, Z0, K1, Z7
+	TESTL    $0x00000001, R9
+	JNZ      divide
+	VMULPS   Z3, Z7, Z8
+
+after_divide:
+	TESTL        $0x00000008, R9
+	JZ           no_round
+	VBROADCASTSS x47800000_1<>+0(SB), Z9
+	VMOVAPS      Z8, Z10
+	VFMSUB231PS  Z9, Z8, Z10
+	VFMSUB132PS  Z9, Z10, Z8
+
+no_round:
+	TESTL $0x00000004, R9
+	JNZ   zeroPoint
+
+after_zeroPoint:
+	VMAXPS      Z2, Z8, Z8
+	VMINPS      Z1, Z8, Z8
+	TESTL       $0x00000020, R9
+	JNZ         truncate
+	VRNDSCALEPS $0x00, Z8, Z8
+
+after_truncate:
+	TESTL $0x00000004, R9
+	JNZ   lessZeroPoint
+
+after_lessZeroPoint:
+	VMULPS        Z4, Z8, Z8
+	VSUBPS        Z8, Z7, Z8
+	VMULPS        Z8, Z8, Z8
+	VADDPS        Y8, Y6, Y6
+	VEXTRACTF64X4 $0x01, Z8, Y7
+	VADDPS        Y7, Y6, Y6
+	ADDQ          $0x00000020, SI
+	SUBQ          $0x00000010, R10
+	JG            loop
+	VEXTRACTF32X4 $0x01, Y6, X3
+	VADDPS        X3, X6, X6
+	VPSHUFD       $0xee, X6, X3
+	VADDPS        X3, X6, X6
+	VPSHUFD       $0x55, X6, X3
+	VADDPS        X3, X6, X6
+	VADDSS        (CX), X6, X6
+	VMOVSS        X6, (CX)
+	ADDQ          $0x00000004, CX
+	ADDQ          $0x00000004, DX
+	ADDQ          $0x00000004, DI
+	ADDQ          $0x00000004, R8
+	SUBQ          $0x00000001, BX
+	JG            block
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS Z3, Z7, Z8
+	JMP    after_divide
+
+zeroPoint:
+	VADDPS       Z5, Z8, Z8
+	TESTL        $0x00000008, R9
+	JZ           no_roundAgain
+	VBROADCASTSS x47800000_1<>+0(SB), Z9
+	VMOVAPS      Z8, Z10
+	VFMSUB231PS  Z9, Z8, Z10
+	VFMSUB132PS  Z9, Z10, Z8
+
+no_roundAgain:
+	JMP after_zeroPoint
+
+truncate:
+	VRNDSCALEPS $0x0b, Z8, Z8
+	JMP         after_truncate
+
+lessZeroPoint:
+	VSUBPS Z5, Z8, Z8
+	JMP    after_lessZeroPoint
+
 // func sumMagnitudesF32AVX512(sums *byte, src *byte, n int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·sumMagnitudesF32AVX512(SB), NOSPLIT, $0-24

@@ -173,6 +173,37 @@ func TestDecodeMatchesTwinOnEveryTail(t *testing.T) {
 	})
 }
 
+func TestTrialMatchesItsThreeTwins(t *testing.T) {
+	eachVectorSet(t, func(t *testing.T, f *fixture) {
+		if active().trial[denseF32][0] == nil {
+			t.Skip("this set searches with the three kernels")
+		}
+		eachPair(func(from, to dtype.Type) {
+			f.lengths(24, func(variant int) {
+				blocks, span := 1+variant%3, 16*(1+variant%5)
+				n := blocks*span - variant/24 // the last variant is ragged
+				encoding, r := f.encoding(from, to), f.encodeRun(from, n, span)
+				scales, before := floats(blocks, f.factor), floats(blocks, f.Float32)
+				encoder, decoder, got := new(Encoder), new(Decoder), f.placeFloats(1, before)
+				encoder.Reset(encoding)
+				if ran := encoder.Trial(got, scales, &r); ran != (n%16 == 0) {
+					t.Fatalf("%d elements in blocks of %d: Trial reports %v", n, span, ran)
+				} else if ran {
+					original, decoded := make([]float32, n), make([]float32, n)
+					Widen(original, r.Dense, from)
+					r.Codes = make([]byte, n)
+					encoder.EncodeAny(&r)
+					r.Dense, r.Factors = bytesOf(decoded), scales
+					decoder.Reset(Decoding{From: to, To: dtype.F32, ZeroPoint: encoding.ZeroPoint})
+					decoder.DecodeAny(&r)
+					twin(func() { SquaredErrors(before, original, decoded, span) })
+				}
+				checkDense(t, bytesOf(got), bytesOf(before), dtype.F32, encoding, n, span)
+			})
+		})
+	})
+}
+
 func TestRunsLongerThanOneCall(t *testing.T) {
 	const n = 2*maxCall + 77
 	longSpans := []int{1, 7, 48, 1000, maxCall - 16, maxCall + 16, maxCall + 5, n}

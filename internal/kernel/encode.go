@@ -38,11 +38,12 @@ const (
 type encodeArgs struct {
 	runArgs
 	leastNormal, lift float32
-	weights           uint32 // 16-bit: 2^(7-mantissa bits) low, 1 high
-	bias, shrink      uint32 // 16-bit
-	signBit           uint32 // 8-bit
-	signIfAbove       uint32 // 8-bit: 0x7F if zero has no sign, else 0x80; the code plus this reaches 0x80 where the sign stays
-	low, high, offset uint32 // 8-bit: the range of the value or float code, and what integers then add
+	lowest, highest   float32 // the format's range
+	weights           uint32  // 16-bit: 2^(7-mantissa bits) low, 1 high
+	bias, shrink      uint32  // 16-bit
+	signBit           uint32  // 8-bit
+	signIfAbove       uint32  // 8-bit: 0x7F if zero has no sign, else 0x80; the code plus this reaches 0x80 where the sign stays
+	low, high, offset uint32  // 8-bit: the range of the value or float code, and what integers then add
 }
 
 // Encoder applies an Encoding. It must live on the heap to avoid allocation,
@@ -64,6 +65,7 @@ func (e *Encoder) Reset(encoding Encoding) {
 	e.encoding = encoding
 	e.size, e.packing = encoding.From.Bits()/8, packingOf(to)
 	e.flags = flag(encoding.Divide, flagDivide) | flag(encoding.Round && encoding.From != dtype.F32, flagRound)
+	e.args.lowest, e.args.highest = to.Decode(to.Encode(-math.MaxFloat32, dtype.Saturate)), to.Max()
 	if integer {
 		e.kind = encodeInt8 + int(e.packing)
 		e.flags |= flag(encoding.ZeroPoint, flagZeroPoint) | flag(encoding.Truncate, flagTruncate)
@@ -79,8 +81,7 @@ func (e *Encoder) Reset(encoding Encoding) {
 func packingOf(elem dtype.Type) uint { return uint(bits.TrailingZeros(uint(8 / elem.Bits()))) }
 
 func (a *encodeArgs) setInteger(to dtype.Type) {
-	lowest := to.Decode(to.Encode(-math.MaxFloat32, dtype.Saturate))
-	a.low, a.high = splat8(uint32(int32(lowest))), splat8(uint32(to.Max()))
+	a.low, a.high = splat8(uint32(int32(a.lowest))), splat8(uint32(a.highest))
 	a.offset = splat8(uint32(to.Encode(0, dtype.Saturate)))
 }
 

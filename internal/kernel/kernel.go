@@ -43,6 +43,9 @@ type set struct {
 	// The last index of encode and decode is perBlock or perElement.
 	encode [denseTypes][encodeKinds][2]func(args *encodeArgs)
 	decode [decodeKinds][denseTypes][2]func(args *decodeArgs) (sawNaN bool)
+	// trial is Encoder.Trial for floats (index 0) and integers. It takes one or more
+	// blocks of args.count elements, a multiple of factorGrain. A set may leave it out.
+	trial [denseTypes][2]func(args *encodeArgs, errors, scales *float32, blocks int)
 	// fence orders streaming stores before later ones. If it is nil nothing streams.
 	fence func()
 

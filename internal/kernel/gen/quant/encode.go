@@ -101,14 +101,16 @@ func (r *run) adjust(values []vec, d dense, kind encodeKind) {
 			r.when("roundAgain", flagRound, func() { r.roundScaled(values, d) })
 		}
 	})
-	r.when("truncate", flagTruncate, func() {
-		each(values, func(v vec) {
-			if r.wide() {
-				r.VRNDSCALEPS(towardZero, v, v)
-			} else {
-				r.VROUNDPS(towardZero, v, v)
-			}
-		})
+	r.when("truncate", flagTruncate, func() { r.roundToIntegers(values, towardZero) })
+}
+
+func (r *run) roundToIntegers(values []vec, mode imm) {
+	each(values, func(v vec) {
+		if r.wide() {
+			r.VRNDSCALEPS(mode, v, v)
+		} else {
+			r.VROUNDPS(mode, v, v)
+		}
 	})
 }
 

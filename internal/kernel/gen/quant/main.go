@@ -45,6 +45,7 @@ func main() {
 		g.convertKernels()
 		g.encodeKernels()
 		g.decodeKernels()
+		g.trialKernels()
 		g.sumKernels()
 		g.moveKernels()
 		if err := g.write(filepath.Join(os.Args[1], strings.ToLower(g.isa)+"_amd64")); err != nil {

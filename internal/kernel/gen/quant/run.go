@@ -98,6 +98,10 @@ func (r *run) loop(src, dst stream, front func() []vec, back stage, epilogue fun
 	if epilogue != nil {
 		epilogue()
 	}
+	r.finishWithDetours()
+}
+
+func (r *run) finishWithDetours() {
 	r.finish()
 	for _, detour := range r.detours {
 		detour()

@@ -60,6 +60,11 @@ func (g *generator) reduce(v vec, combine func(...operand.Op)) {
 	if g.wide() {
 		combine(g.upperHalf(v).AsY(), v.AsY(), v.AsY())
 	}
+	g.reduceEight(v, combine)
+}
+
+// reduceEight folds the first eight lanes in halves.
+func (g *generator) reduceEight(v vec, combine func(...operand.Op)) {
 	other := g.XMM()
 	if g.wide() {
 		g.VEXTRACTF32X4(imm(1), v.AsY(), other)
