@@ -85,11 +85,11 @@ func TestRowsLongerThanATile(t *testing.T) {
 
 func TestLargeTransposedExperts(t *testing.T) {
 	const name = mlp + "experts.down_proj"
-	shape := []int{2, 1184, 1803}
-	if testing.Short() {
-		shape = []int{2, 160, 135}
-	}
-	for _, format := range []dtype.Type{dtype.BF16, dtype.F32} {
+	// Each has more outputs than a tile takes, in one direction or the other.
+	for format, shape := range map[dtype.Type][]int{dtype.BF16: {2, 1184, 1803}, dtype.F32: {2, 96, 8195}} {
+		if testing.Short() && format == dtype.BF16 {
+			shape = []int{2, 160, 135}
+		}
 		x := gaussian(format, "", shape...)
 		src := model(t, object{"model_type": "gpt_oss"}, tensors{name: x})
 		dst, _ := quantize(t, src, options{})

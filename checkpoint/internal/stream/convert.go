@@ -158,7 +158,11 @@ func (c *conversion) decode(w *worker, i int) error {
 // encode writes one tile as codes and scales.
 func (c *conversion) encode(w *worker, i int) error {
 	t := c.tiling.Tile(i)
-	p, err := c.codes(w, t, i)
+	codes := c.codes
+	if c.tiling.Strip > 0 {
+		codes = c.codesInStrips
+	}
+	p, err := codes(w, t, i)
 	if err != nil {
 		return err
 	}
@@ -168,7 +172,7 @@ func (c *conversion) encode(w *worker, i int) error {
 	if c.To.Packing != weight.Quarters {
 		return c.To.WriteCodes(c.out, p.Codes, t, &w.scratch)
 	}
-	all := w.quarters.Get(4 * len(p.Codes))
+	all := w.gathered.Get(4 * len(p.Codes))
 	copy(all, p.Codes)
 	for quarter := 1; quarter < 4; quarter++ {
 		lower := t
@@ -192,6 +196,33 @@ func (c *conversion) codes(w *worker, t weight.Tile, i int) (p engine.Planes, er
 	}
 	c.Meter.add(c.Bytes(), t, &c.From)
 	return p, err
+}
+
+// codesInStrips is codes, a few columns at a time.
+func (c *conversion) codesInStrips(w *worker, t weight.Tile, i int) (whole engine.Planes, err error) {
+	for col := 0; col < t.Cols; col += c.tiling.Strip {
+		p, err := c.codes(w, weight.Tile{Row: t.Row, Col: col, Rows: t.Rows, Cols: min(c.tiling.Strip, t.Cols-col)}, i)
+		if err != nil {
+			return whole, err
+		}
+		if col == 0 {
+			codes, scales, _ := engine.Sizes(&c.spec, p.ScaleType, t.Rows, t.Cols)
+			memory := w.gathered.Get(codes + scales)
+			whole = engine.Planes{Codes: memory[:codes], Scales: memory[codes:], ScaleType: p.ScaleType, Global: p.Global}
+		}
+		codesAt, scalesAt, _ := engine.Sizes(&c.spec, p.ScaleType, 1, col)
+		scatter(whole.Codes, p.Codes, t.Rows, codesAt)
+		scatter(whole.Scales, p.Scales, t.Rows, scalesAt)
+	}
+	return whole, nil
+}
+
+// scatter copies each row of src to an offset in the same row of dst.
+func scatter(dst, src []byte, rows, offset int) {
+	stride, width := len(dst)/rows, len(src)/rows
+	for row := range rows {
+		copy(dst[row*stride+offset:], src[row*width:][:width])
+	}
 }
 
 func (c *conversion) move(w *worker, t weight.Tile) (engine.Planes, error) {

@@ -25,7 +25,7 @@ type worker struct {
 	values, second  buffer
 	source, rounded buffer // planes
 	scratch         weight.Scratch
-	quarters        weight.Scratch
+	gathered        weight.Scratch
 }
 
 // buffer is memory that a device, if there is one, can reach quickly.
@@ -126,7 +126,7 @@ func (w *worker) readNumbers(b *buffer, m *weight.Matrix, t weight.Tile) (engine
 	if err != nil {
 		return x, err
 	}
-	raw := w.quarters.Get(t.Rows * t.Cols * (format.Bits() / 8))
+	raw := w.gathered.Get(t.Rows * t.Cols * (format.Bits() / 8))
 	if err := m.ReadDense(raw, t, &w.scratch); err != nil {
 		return x, err
 	}

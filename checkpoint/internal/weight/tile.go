@@ -17,6 +17,8 @@ const (
 	TransposedTile = 1 << 21
 
 	tallestTransposed = 1 << 13 // rows, which bounds the strips
+	// gatheredBytes holds the codes of the largest expert of gpt-oss.
+	gatheredBytes = 8 << 20
 )
 
 // MaxGroup is the most rows or columns that a block may span, short of all.
@@ -27,6 +29,10 @@ type Tile struct{ Row, Col, Rows, Cols int }
 
 // Tiling cuts a matrix into tiles of bounded size.
 type Tiling struct {
+	// Strip, unless 0, is how many columns of a tile to quantize at a time. Only
+	// the codes are gathered, so a transposed source is read in long runs.
+	Strip int
+
 	rows, cols         int
 	tileRows, tileCols int
 }
@@ -45,7 +51,21 @@ func Cut(from, to *Matrix, target int) Tiling {
 	if to.Packing == Quarters {
 		rows /= 4
 	}
-	return cut(from, to, rows, rowStep, target)
+	t := cut(from, to, rows, rowStep, target)
+	if group := to.rowGroup(); from.Transposed && group > 0 && group <= strip && t.Across() == 1 {
+		t.Strip = shapes.CeilDiv(strip/2, group) * group
+		t.tileRows = max(min(gatheredBytes*recipe.CodesPerByte(to.Spec.Elem)/t.cols, tallestTransposed), 1)
+	}
+	return t
+}
+
+// rowGroup returns the width of blocks that lie within a row and have no zero
+// points, or 0.
+func (m *Matrix) rowGroup() int {
+	if m.Spec == nil || m.Spec.Block[0] != 1 || m.Spec.Rule == recipe.MinMax {
+		return 0
+	}
+	return m.Spec.Block[1]
 }
 
 // CutPair tiles two matrices of one shape that are only read.
@@ -88,8 +108,14 @@ func (t Tiling) Across() int { return shapes.CeilDiv(t.cols, t.tileCols) }
 // Count returns the number of tiles.
 func (t Tiling) Count() int { return shapes.CeilDiv(t.rows, t.tileRows) * t.Across() }
 
-// Size returns the number of elements in the largest tile.
-func (t Tiling) Size() int { return min(t.tileRows, t.rows) * t.tileCols }
+// Size returns the number of elements in the largest tile. A tile that goes in
+// strips takes no more memory than a LargeTile, and counts as one.
+func (t Tiling) Size() int {
+	if t.Strip > 0 {
+		return LargeTile
+	}
+	return min(t.tileRows, t.rows) * t.tileCols
+}
 
 // Tile returns tile i, counting along the rows first.
 func (t Tiling) Tile(i int) Tile {
