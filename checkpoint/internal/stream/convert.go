@@ -134,6 +134,9 @@ func (c *conversion) copy(w *worker, chunk int) error {
 // decode writes one tile as dense values.
 func (c *conversion) decode(w *worker, i int) error {
 	t, format := c.tiling.Tile(i), c.To.DType()
+	if c.tiling.Strip > 0 {
+		return c.decodeInStrips(w, t)
+	}
 	x, err := w.read(&w.values, &c.From, t, format)
 	if err == nil {
 		x, err = w.cast(x, format)
@@ -141,6 +144,10 @@ func (c *conversion) decode(w *worker, i int) error {
 	if err != nil {
 		return err
 	}
+	return c.writeDense(w, x, t)
+}
+
+func (c *conversion) writeDense(w *worker, x engine.Matrix, t weight.Tile) (err error) {
 	if err := c.To.WriteDense(c.out, x.Data, t, &w.scratch); err != nil {
 		return err
 	}
@@ -148,8 +155,9 @@ func (c *conversion) decode(w *worker, i int) error {
 	if isFinite(x) {
 		return nil
 	}
-	if x, err = w.read(&w.values, &c.From, t, dtype.F32); err == nil && isFinite(x) {
-		return fmt.Errorf("it holds values beyond the range of %v; choose a wider format", format)
+	// A worker of its own, since w may hold the codes of further strips.
+	if x, err = new(worker).read(new(buffer), &c.From, t, dtype.F32); err == nil && isFinite(x) {
+		return fmt.Errorf("it holds values beyond the range of %v; choose a wider format", c.To.DType())
 	}
 	c.notFinite.Store(true)
 	return err
@@ -196,33 +204,6 @@ func (c *conversion) codes(w *worker, t weight.Tile, i int) (p engine.Planes, er
 	}
 	c.Meter.add(c.Bytes(), t, &c.From)
 	return p, err
-}
-
-// codesInStrips is codes, a few columns at a time.
-func (c *conversion) codesInStrips(w *worker, t weight.Tile, i int) (whole engine.Planes, err error) {
-	for col := 0; col < t.Cols; col += c.tiling.Strip {
-		p, err := c.codes(w, weight.Tile{Row: t.Row, Col: col, Rows: t.Rows, Cols: min(c.tiling.Strip, t.Cols-col)}, i)
-		if err != nil {
-			return whole, err
-		}
-		if col == 0 {
-			codes, scales, _ := engine.Sizes(&c.spec, p.ScaleType, t.Rows, t.Cols)
-			memory := w.gathered.Get(codes + scales)
-			whole = engine.Planes{Codes: memory[:codes], Scales: memory[codes:], ScaleType: p.ScaleType, Global: p.Global}
-		}
-		codesAt, scalesAt, _ := engine.Sizes(&c.spec, p.ScaleType, 1, col)
-		scatter(whole.Codes, p.Codes, t.Rows, codesAt)
-		scatter(whole.Scales, p.Scales, t.Rows, scalesAt)
-	}
-	return whole, nil
-}
-
-// scatter copies each row of src to an offset in the same row of dst.
-func scatter(dst, src []byte, rows, offset int) {
-	stride, width := len(dst)/rows, len(src)/rows
-	for row := range rows {
-		copy(dst[row*stride+offset:], src[row*width:][:width])
-	}
 }
 
 func (c *conversion) move(w *worker, t weight.Tile) (engine.Planes, error) {

@@ -29,8 +29,8 @@ type Tile struct{ Row, Col, Rows, Cols int }
 
 // Tiling cuts a matrix into tiles of bounded size.
 type Tiling struct {
-	// Strip, unless 0, is how many columns of a tile to quantize at a time. Only
-	// the codes are gathered, so a transposed source is read in long runs.
+	// Strip, unless 0, is how many columns of a tile to convert at a time. Only
+	// its codes are held whole, so a transposed matrix is read or written in long runs.
 	Strip int
 
 	rows, cols         int
@@ -52,9 +52,13 @@ func Cut(from, to *Matrix, target int) Tiling {
 		rows /= 4
 	}
 	t := cut(from, to, rows, rowStep, target)
-	if group := to.rowGroup(); from.Transposed && group > 0 && group <= strip && t.Across() == 1 {
+	transposed, other := from, to
+	if to.Transposed {
+		transposed, other = to, from
+	}
+	if group := other.rowGroup(); transposed.Transposed && group > 0 && group <= strip && t.Across() == 1 {
 		t.Strip = shapes.CeilDiv(strip/2, group) * group
-		t.tileRows = max(min(gatheredBytes*recipe.CodesPerByte(to.Spec.Elem)/t.cols, tallestTransposed), 1)
+		t.tileRows = max(min(gatheredBytes*recipe.CodesPerByte(other.Spec.Elem)/t.cols, tallestTransposed), 1)
 	}
 	return t
 }
