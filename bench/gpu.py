@@ -23,9 +23,9 @@ DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 SHAPES = [(512, 1024), (2048, 4096), (16384, 8192)]
 PRODUCT = 8192
 ROUNDS = 3
-# These three are as in internal/bench/cuda.go.
+# These are as in internal/bench/cuda.go.
 ROTATED_BYTES = 256 << 20
-BATCH = 16
+TURNS, BATCH = 32, 16
 SAMPLE = 1 << 19
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -109,7 +109,7 @@ def compare(work: str, ours: Measure, peers: dict[str, Measure]) -> list[Ratio]:
 
 def compare_rows(lowbit: Lowbit, dtype: str, shape: tuple[int, int]) -> list[Ratio]:
     sets = max(ROTATED_BYTES // (math.prod(shape) * DTYPES[dtype].itemsize), 2)
-    count = BATCH * sets // 2
+    count = TURNS * sets
     inputs = [torch.randn(shape, dtype=DTYPES[dtype], device="cuda") for _ in range(sets)]
     outputs = [rows_in_torch(x) for x in inputs]
     kept = outputs.copy()

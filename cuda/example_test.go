@@ -77,7 +77,7 @@ func ExampleStream_MatMul() {
 	host := must(quant.Quantize(must(tensor.Of(values, 16, 32)), quant.FP8Tensor()))
 	x, w := must(stream.UploadTensor(host)), must(stream.UploadTensor(host))
 
-	y := must(device.NewDense(dtype.F32, 16, 16))
+	y := must(stream.UploadDense(must(tensor.New(dtype.F32, 16, 16))))
 	if err := stream.MatMul(y, x, w, cuda.Precise); err != nil {
 		fmt.Println(err) // such as: cuBLASLt was not found
 		return

@@ -3,7 +3,6 @@ package cuda
 import (
 	"errors"
 	"fmt"
-	"sync"
 
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/gpu/cublaslt"
@@ -129,7 +128,6 @@ func gatherFor(q *Tensor, mode cublaslt.ScaleMode) (g kernels.Gather, needed boo
 
 // products is what a stream keeps for matrix products.
 type products struct {
-	mu        sync.Mutex
 	workspace arena
 	scales    [2]arena
 	chosen    map[cublaslt.Problem]*cublaslt.Product
@@ -184,8 +182,6 @@ func (s *Stream) multiply(t *driver.Thread, problem cublaslt.Problem, dst *Dense
 		return err
 	}
 	p := &s.products
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if err := p.workspace.reserve(t, cublaslt.WorkspaceSize); err != nil {
 		return err
 	}

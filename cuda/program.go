@@ -13,7 +13,7 @@ import (
 // program is an operation on one object, planned and compiled. Planning takes
 // half a microsecond, a tenth of a small call, so it is redone only on a change.
 type program struct {
-	mu      sync.Mutex // also keeps the launches of one call together
+	mu      sync.Mutex // several streams may read one tensor
 	ready   bool
 	key     programKey
 	plan    kernels.Plan

@@ -3,15 +3,18 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/lowbit-go/lowbit/internal/gpu/driver"
 )
 
 // Stream is a queue of work that the device runs in order.
 type Stream struct {
-	device   *Device
-	life     *resource
-	handle   driver.Stream
+	device *Device
+	life   *resource
+	handle driver.Stream
+
+	mu       sync.Mutex // keeps the work of one call together, and guards products
 	products products
 }
 
@@ -69,7 +72,7 @@ func (s *Stream) Close() error {
 
 // Sync waits until everything queued so far is done.
 func (s *Stream) Sync() error {
-	return failed("wait for the stream", s.do(func(t *driver.Thread) error { return t.Sync(s.handle) }))
+	return failed("wait for the stream", s.use(func(t *driver.Thread) error { return t.Sync(s.handle) }))
 }
 
 // Upload copies src to dst, which has the same length. From [Pinned] memory it
@@ -156,8 +159,17 @@ func (s *Stream) deviceOrNil() *Device {
 	return s.device
 }
 
-// do runs work if the stream is usable.
+// do is use for work that queues something. Such calls take turns.
 func (s *Stream) do(work func(*driver.Thread) error) error {
+	return s.use(func(t *driver.Thread) error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		return work(t)
+	})
+}
+
+// use runs work if the stream is usable.
+func (s *Stream) use(work func(*driver.Thread) error) error {
 	if s == nil || s.life == nil {
 		return errors.New("the stream is nil or was not made by this package")
 	}

@@ -19,8 +19,8 @@ import (
 const (
 	// rotatedBytes of input take turns, five times the L2 cache of an H100.
 	rotatedBytes = 256 << 20
-	// leastBatch calls are queued between waits, so that waiting costs under 1%.
-	leastBatch = 16
+	// Between waits go so many turns through those, or so many copies or products: 3 ms or more.
+	turns, leastBatch = 32, 16
 )
 
 // CUDA lists the measurements on the first GPU. "quantize" is call after call,
@@ -221,7 +221,7 @@ func (g *gpuRun) convert(r *Result) error {
 		return g.err
 	}
 
-	count, repeat := leastBatch*sets/2, g.batch
+	count, repeat := turns*sets, g.batch
 	call := func(i int) error { return g.stream.Quantize(qs[i%sets], xs[i%sets]) }
 	switch r.Op {
 	case "dequantize":

@@ -104,6 +104,9 @@ func (p *Plan) Dequantize(dst Matrix, src Planes, global driver.Address, spec *r
 
 	// One run to a thread measured best on an H100, at 0.97 of a copy against 0.96 with four.
 	run, slots := VectorBytes/dst.size(), 1
+	if spec.Rule == recipe.MinMax {
+		slots = 2 // more loads to wait for
+	}
 	if dst.aligned(run) && l.Cols%run == 0 && l.BlockCols == 1 {
 		s.perColumn = s.rule == 0 && s.store == 0 && (scaleType == dtype.F32 || scaleType == dtype.E8M0)
 	}
