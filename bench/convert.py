@@ -28,7 +28,7 @@ SCHEMES = ["fp8", "fp8-block", "fp8-tensor", "int8", "int4", "int4-asym", "mxfp8
 SEARCHED = ["int4", "int4-asym", "mxfp4", "nvfp4"]
 PEER_NAMES = {"fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK", "nvfp4": "NVFP4A16"}
 
-# Prints the seconds of the call alone. Each worker gets one thread, which is the peer's fastest setting here.
+# Prints the seconds of the call alone. The peer gets as many threads as lowbit, one for each worker.
 PEER = f"""
 import sys, time, torch
 from llmcompressor import model_free_ptq
@@ -129,22 +129,24 @@ def against_copy(work: Path, wanted: re.Pattern[str], rounds: int) -> None:
     print(f"{'work':28}{'seconds':>8}{'cp -r':>8}{'ratio':>7}{'MiB':>6}")
     ratios = []
 
-    def measure(name: str, source: Path, command: Command, makes: Path) -> None:
-        pairs = [(run(["cp", "-r", source, out], out), run(command, makes)) for _ in range(rounds)]
-        copy, own = (statistics.median(pair[side].seconds for pair in pairs) for side in range(2))
-        peak = max(pair[1].mebibytes for pair in pairs)
+    def measure(name: str, source: Path, command: Command) -> None:
+        # Pages that a virtual machine has not touched lately cost more than the copy, so an untimed one goes first.
+        cp: Command = ["cp", "-r", source, out]
+        turns = [(run(cp, out), run(cp, out), run(command, out)) for _ in range(rounds)]
+        copy, own = (min(turn[side].seconds for turn in turns) for side in (1, 2))
+        peak = max(turn[2].mebibytes for turn in turns)
         print(f"{name:28}{own:8.3f}{copy:8.3f}{own / copy:7.2f}{peak:6.0f}", flush=True)
         ratios.append(Ratio(f"{name}, 1 GB model", "cp -r", copy / own))
 
     for name, (source, flags) in ways.items():
         forward, back = wanted.search(f"quantize {name}"), wanted.search(f"dequantize {name}") and "search" not in name
         if forward:
-            measure(f"quantize {name}", source, lowbit("quantize", source, out, *flags), out)
+            measure(f"quantize {name}", source, lowbit("quantize", source, out, *flags))
         if forward or back:
             run(lowbit("quantize", source, quantized, *flags), quantized)
             run(lowbit("compare", source, quantized, "--max-error", "0.6" if name == "ternary" else "0.13"), out)
         if back:
-            measure(f"dequantize {name}", source, lowbit("dequantize", quantized, out), out)
+            measure(f"dequantize {name}", source, lowbit("dequantize", quantized, out))
             run(lowbit("compare", quantized, out, "--max-error", "0"), work / "nothing")
     save("convert", ratios)
 
