@@ -15,7 +15,7 @@ const (
 	// pollFor spans the gaps between the products of a decode loop. It is a few
 	// times the cost of a wake-up, which took 50-100 µs in a Zen 2 guest.
 	pollFor = 300 * time.Microsecond
-	// yieldEvery bounds how long polling keeps a runnable goroutine off a core.
+	// yieldEvery bounds how long polling keeps a runnable goroutine or thread off a core.
 	yieldEvery = 25 * time.Microsecond
 )
 
@@ -183,6 +183,7 @@ func poll(state *atomic.Int32, want int32) bool {
 			return false
 		case waited > yieldAt:
 			runtime.Gosched()
+			yieldCore()
 			yieldAt = waited + yieldEvery
 		}
 	}
