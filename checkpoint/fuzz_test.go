@@ -67,6 +67,7 @@ func FuzzConfig(f *testing.F) {
 		config := readJSON(filepath.Join(fixture(name), "config.json"))
 		seed := must(json.Marshal(object{"model_type": config["model_type"], "quantization_config": config["quantization_config"]}))
 		f.Add(seed, description, byte(len(name)), byte(0x24))
+		f.Add(seed, description, byte(len(name)), byte(0xCD)) // negative scales
 	}
 	f.Add([]byte(`{"text_config":{"model_type":"llama4","x":NaN}}`), "m.experts.gate_up_proj bf16 2 32 64\nm.experts.down_proj bf16 2 32 32", byte(9), byte(0x3C))
 	f.Add([]byte(`{}`), "scaled_fp8 f32 1\na.weight e4m3fn 2 2\na.scale_weight f32\nb.weight e5m2 2 2", byte(3), byte(0x3C))
@@ -84,7 +85,10 @@ func FuzzConfig(f *testing.F) {
 		defer m.Close()
 		for _, info := range m.Summary().Tensors {
 			if _, err := m.Dense(info.Name); err == nil && info.Quantized {
-				must(m.Quantized(info.Name))
+				// A quant.Tensor needs a positive global scale; decoding takes any.
+				if _, err := m.Quantized(info.Name); err != nil {
+					wantError(t, err, "the global scale is")
+				}
 			}
 		}
 		must(json.Marshal(m.Summary()))
