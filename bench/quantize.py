@@ -177,7 +177,8 @@ def main() -> None:
     lowbit = Lowbit()
     for work, (dtype_name, dtype), (rows, cols) in itertools.product(WORKS, DTYPES.items(), SHAPES):
         case = f"{work.name}, {dtype_name}, {rows}x{cols}"
-        if pattern.search(case):
+        too_slow = work.ggml_type is not None and rows > 2048  # the FP4 peers take many seconds a call there
+        if pattern.search(case) and not too_slow:
             with torch.inference_mode():
                 common.save("quantize", compare(lowbit, work, torch.randn(rows, cols, dtype=dtype), case))
 

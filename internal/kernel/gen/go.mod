@@ -3,8 +3,11 @@ module github.com/lowbit-go/lowbit/internal/kernel/gen
 go 1.26.0
 
 require (
-	github.com/mmcloughlin/avo v0.6.0 // indirect
-	golang.org/x/arch v0.34.0 // indirect
+	github.com/mmcloughlin/avo v0.6.0
+	golang.org/x/arch v0.34.0
+)
+
+require (
 	golang.org/x/mod v0.44.0 // indirect
 	golang.org/x/sync v0.25.0 // indirect
 	golang.org/x/tools v0.54.0 // indirect

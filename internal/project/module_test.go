@@ -1,0 +1,99 @@
+package project
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// layers lists the packages from the bottom up. A package, with those below its
+// folder, may import only earlier layers and itself.
+var layers = [][]string{
+	{"dtype", "internal/shapes", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock"},
+	{"internal/recipe", "internal/kernel", "internal/hub"},
+	{"internal/engine"},
+	{"tensor"},
+	{"safetensors", "moe"},
+	{"quant"},
+	{"internal/gpu"},
+	{"linear", "cuda", "checkpoint"},
+	{"internal/bench"},
+	{"internal/cli"},
+	{"cmd", "bench"},
+}
+
+// tooling serves tests and measurements, and may import anything.
+var tooling = []string{"internal/golden", "internal/guard", "internal/seeded", "internal/project", "internal/isa/instructions", "internal/hub/hubtest"}
+
+func within(pkg string) func(folder string) bool {
+	return func(folder string) bool { return strings.HasPrefix(pkg+"/", module+"/"+folder+"/") }
+}
+
+func placeOf(pkg string) (layer, index int) {
+	for layer, folders := range layers {
+		if index := slices.IndexFunc(folders, within(pkg)); index >= 0 {
+			return layer, index
+		}
+	}
+	return len(layers), -1
+}
+
+func TestImportsRunOneWay(t *testing.T) {
+	needTools(t)
+	for line := range strings.Lines(run(t, root, nil, "go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...")) {
+		fields := strings.Fields(line)
+		if slices.ContainsFunc(tooling, within(fields[0])) {
+			continue
+		}
+		layer, index := placeOf(fields[0])
+		if index < 0 {
+			t.Errorf("%s has no place in layers", fields[0])
+		}
+		for _, imported := range fields[1:] {
+			l, i := placeOf(imported)
+			if imported == "C" || strings.HasPrefix(imported, module) && l >= layer && (l != layer || i != index) {
+				t.Errorf("%s imports %s", fields[0], imported)
+			}
+		}
+	}
+}
+
+func TestOnlyCUDALinksPurego(t *testing.T) {
+	needTools(t)
+	for _, name := range publicPackages {
+		linked := strings.Contains(run(t, root, []string{"GOOS=linux", "GOARCH=amd64", "GOFLAGS="}, "go", "list", "-deps", "./"+name), "ebitengine/purego")
+		if linked != (name == "cuda") {
+			t.Errorf("%s links purego: %v", name, linked)
+		}
+	}
+}
+
+// The programs in testdata/user are written from the docs alone, and built as
+// another module that requires this one from a git URL, the way the README says.
+func TestAUsersProgramsRunFromAGitURL(t *testing.T) {
+	needTools(t)
+	repository, user := clone(t), t.TempDir()
+	env := []string{"GIT_CONFIG_GLOBAL=" + filepath.Join(t.TempDir(), "gitconfig"), "CLONE=" + repository}
+	run(t, repository, env, "sh", "-ec", "git init -q -b main; git add -A; git -c user.name=test -c user.email=test@localhost commit -qm test")
+
+	// A cache of its own keeps this throwaway version out of the real one, which serves the dependencies.
+	run(t, root, nil, "go", "mod", "download")
+	downloads := filepath.Join(strings.TrimSpace(run(t, root, nil, "go", "env", "GOMODCACHE")), "cache", "download")
+	env = append(env, "GOMODCACHE="+t.TempDir(), "GOFLAGS=-modcacherw", "GOPROXY=file://"+downloads, "GONOSUMDB=*")
+	check(t, os.CopyFS(user, os.DirFS(filepath.Join("testdata", "user"))))
+	run(t, user, env, "go", "mod", "init", "example.com/user")
+	run(t, user, env, "bash", "-ec", strings.Join(blocks(t, "README.md", "sh user"), ""))
+
+	model := filepath.Join(repository, "testdata", "checkpoints", "ct-nvfp4a16")
+	for program, want := range map[string]string{
+		"decode": "7 layers, 8 steps, 0 allocations a step",
+		"server": "64 requests, all within 3%",
+		"recipe": "custom(int4, 1x64) loaded, equal: true",
+	} {
+		if got := strings.TrimSpace(run(t, user, env, "go", "run", "./"+program, model)); got != want {
+			t.Errorf("%s printed %q, want %q", program, got, want)
+		}
+	}
+}
