@@ -230,6 +230,7 @@ func TestPitfall11TiedHeadIsListedAndNotWritten(t *testing.T) {
 func TestPitfall12UnknownTensorsAreCopied(t *testing.T) {
 	odd := weights(map[string][]int{"mtp.fc.weight": {16, 32}, "model.layers.1.mlp.up_proj.weight": {16, 32}, "A_log": {4, 4}, "": {}, "empty.weight": {0, 8}})
 	odd["ids"], odd["six"] = must(tensor.Of([]int64{1, 2}, 1, 2)), must(tensor.FromBytes(dtype.E2M3, []byte{1, 2, 3}, 4))
+	odd["none.weight"], odd["mask.weight"], odd["row.weight"] = raw(dtype.E4M3FN, "", 0), raw(dtype.Uint8, "ab", 1, 2), raw(dtype.Int8, "ab", 2)
 	src := model(t, object{"num_hidden_layers": 1}, odd, weights(map[string][]int{mlp + "up_proj.weight": {16, 32}}))
 	dst, _ := quantize(t, src, options{})
 	back := stored(dequantize(t, dst, 0))

@@ -48,7 +48,7 @@ func (m *Model) read(d decoder) {
 		switch {
 		case m.Layout == GPTOSS && m.expertScales(t) != nil:
 			r.readExperts(t)
-		case own == "weight_packed", own == "weight" && t.DType.Bits() <= 8:
+		case own == "weight_packed", own == "weight" && t.DType.Bits() <= 8 && !isBuffer(d, module, t):
 			r.readLayer(d, &layer{reader: r, module: module, codes: t})
 		}
 	}
@@ -63,6 +63,13 @@ func (m *Model) read(d decoder) {
 			m.Faults = append(m.Faults, Fault{Tensor: e.Name, Cause: cause})
 		}
 	}
+}
+
+// isBuffer reports whether a narrow tensor called weight is not codes: it is
+// empty, or it is integers that are no matrix or that the config skips. A
+// companion beside it is then a fault.
+func isBuffer(d decoder, module string, t *weight.Tensor) bool {
+	return t.Size == 0 || !isFP8(t.DType) && (len(t.Shape) != 2 || d.disagreement(module, true) != "")
 }
 
 func (m *Model) fatal(tensor, cause string) {
