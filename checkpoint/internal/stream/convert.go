@@ -269,7 +269,9 @@ func (c *conversion) round(w *worker, t weight.Tile, i int) (engine.Planes, erro
 		x = band(x, 0, max(t.Rows/sampleStride, 1))
 	}
 	sums, err := w.roundingError(x, p, &spec)
-	c.sums[i].add(sums)
+	if c.sums[i].add(sums); err == nil && !(sums.Error <= math.MaxFloat64) {
+		err = errNotFinite // a weight at the edge of its format was rounded past it
+	}
 	return p, err
 }
 
