@@ -124,7 +124,7 @@ func (c *Client) request(ctx context.Context, method, address, byteRange string,
 		request.Header.Set("Range", "bytes="+byteRange)
 	}
 	client := http.Client{Transport: hubTransport{c}, CheckRedirect: c.checkRedirect}
-	reply, err := client.Do(request)
+	reply, err := client.Do(request) //nolint:bodyclose // it is closed below; the copy misleads the linter
 	if err != nil {
 		return networkError(ctx, err)
 	}
