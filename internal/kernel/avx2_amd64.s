@@ -8766,10 +8766,8 @@ loop:
 	VMULPS  Y2, Y8, Y9
 
 after_divide:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL    $0x00000004, R9
+	JNZ      zeroPoint
 	VMAXPS   Y1, Y7, Y7
 	VMINPS   Y0, Y7, Y7
 	VMAXPS   Y1, Y9, Y9
@@ -8780,10 +8778,7 @@ after_zeroPoint:
 	VROUNDPS $0x00, Y9, Y9
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS       Y3, Y7, Y7
 	VSUBPS       Y7, Y6, Y7
 	VMULPS       Y7, Y7, Y7
@@ -8817,20 +8812,32 @@ divide:
 	VDIVPS Y2, Y8, Y9
 	JMP    after_divide
 
-zeroPoint:
-	VADDPS Y4, Y7, Y7
-	VADDPS Y4, Y9, Y9
-	JMP    after_zeroPoint
-
 truncate:
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y9, Y9
 	JMP      after_truncate
 
-lessZeroPoint:
+zeroPoint:
+	VADDPS   Y4, Y7, Y7
+	VADDPS   Y4, Y9, Y9
+	VMAXPS   Y1, Y7, Y7
+	VMINPS   Y0, Y7, Y7
+	VMAXPS   Y1, Y9, Y9
+	VMINPS   Y0, Y9, Y9
+	TESTL    $0x00000020, R9
+	JNZ      truncateShifted
+	VROUNDPS $0x00, Y7, Y7
+	VROUNDPS $0x00, Y9, Y9
+
+after_truncateShifted:
 	VSUBPS Y4, Y7, Y7
 	VSUBPS Y4, Y9, Y9
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y9, Y9
+	JMP      after_truncateShifted
 
 // func trialF16ToFloatAVX2(args *byte, errors *float32, scales *float32, blocks int)
 // Requires: AVX, AVX2, F16C, FMA3
@@ -8956,10 +8963,8 @@ after_divide:
 	VCVTPH2PS X9, Y9
 
 no_round:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL    $0x00000004, R9
+	JNZ      zeroPoint
 	VMAXPS   Y1, Y7, Y7
 	VMINPS   Y0, Y7, Y7
 	VMAXPS   Y1, Y9, Y9
@@ -8970,10 +8975,7 @@ after_zeroPoint:
 	VROUNDPS $0x00, Y9, Y9
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS       Y3, Y7, Y7
 	VSUBPS       Y7, Y6, Y7
 	VMULPS       Y7, Y7, Y7
@@ -9007,6 +9009,11 @@ divide:
 	VDIVPS Y2, Y8, Y9
 	JMP    after_divide
 
+truncate:
+	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y9, Y9
+	JMP      after_truncate
+
 zeroPoint:
 	VADDPS    Y4, Y7, Y7
 	VADDPS    Y4, Y9, Y9
@@ -9018,17 +9025,24 @@ zeroPoint:
 	VCVTPH2PS X9, Y9
 
 no_roundAgain:
-	JMP after_zeroPoint
+	VMAXPS   Y1, Y7, Y7
+	VMINPS   Y0, Y7, Y7
+	VMAXPS   Y1, Y9, Y9
+	VMINPS   Y0, Y9, Y9
+	TESTL    $0x00000020, R9
+	JNZ      truncateShifted
+	VROUNDPS $0x00, Y7, Y7
+	VROUNDPS $0x00, Y9, Y9
 
-truncate:
-	VROUNDPS $0x0b, Y7, Y7
-	VROUNDPS $0x0b, Y9, Y9
-	JMP      after_truncate
-
-lessZeroPoint:
+after_truncateShifted:
 	VSUBPS Y4, Y7, Y7
 	VSUBPS Y4, Y9, Y9
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VROUNDPS $0x0b, Y7, Y7
+	VROUNDPS $0x0b, Y9, Y9
+	JMP      after_truncateShifted
 
 // func trialBF16ToFloatAVX2(args *byte, errors *float32, scales *float32, blocks int)
 // Requires: AVX, AVX2, FMA3
@@ -9166,10 +9180,8 @@ after_divide:
 	VFMSUB132PS  Y11, Y12, Y10
 
 no_round:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL    $0x00000004, R9
+	JNZ      zeroPoint
 	VMAXPS   Y2, Y8, Y8
 	VMINPS   Y1, Y8, Y8
 	VMAXPS   Y2, Y10, Y10
@@ -9180,10 +9192,7 @@ after_zeroPoint:
 	VROUNDPS $0x00, Y10, Y10
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS       Y4, Y8, Y8
 	VSUBPS       Y8, Y7, Y8
 	VMULPS       Y8, Y8, Y8
@@ -9217,6 +9226,11 @@ divide:
 	VDIVPS Y3, Y9, Y10
 	JMP    after_divide
 
+truncate:
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y10, Y10
+	JMP      after_truncate
+
 zeroPoint:
 	VADDPS       Y5, Y8, Y8
 	VADDPS       Y5, Y10, Y10
@@ -9231,17 +9245,24 @@ zeroPoint:
 	VFMSUB132PS  Y11, Y12, Y10
 
 no_roundAgain:
-	JMP after_zeroPoint
+	VMAXPS   Y2, Y8, Y8
+	VMINPS   Y1, Y8, Y8
+	VMAXPS   Y2, Y10, Y10
+	VMINPS   Y1, Y10, Y10
+	TESTL    $0x00000020, R9
+	JNZ      truncateShifted
+	VROUNDPS $0x00, Y8, Y8
+	VROUNDPS $0x00, Y10, Y10
 
-truncate:
-	VROUNDPS $0x0b, Y8, Y8
-	VROUNDPS $0x0b, Y10, Y10
-	JMP      after_truncate
-
-lessZeroPoint:
+after_truncateShifted:
 	VSUBPS Y5, Y8, Y8
 	VSUBPS Y5, Y10, Y10
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VROUNDPS $0x0b, Y8, Y8
+	VROUNDPS $0x0b, Y10, Y10
+	JMP      after_truncateShifted
 
 // func sumMagnitudesF32AVX2(sums *byte, src *byte, n int)
 // Requires: AVX, MMX+

@@ -9430,10 +9430,8 @@ loop:
 	VMULPS  Z2, Z6, Z7
 
 after_divide:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL       $0x00000004, R9
+	JNZ         zeroPoint
 	VMAXPS      Z1, Z7, Z7
 	VMINPS      Z0, Z7, Z7
 	TESTL       $0x00000020, R9
@@ -9441,10 +9439,7 @@ after_zeroPoint:
 	VRNDSCALEPS $0x00, Z7, Z7
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS        Z3, Z7, Z7
 	VSUBPS        Z7, Z6, Z7
 	VMULPS        Z7, Z7, Z7
@@ -9475,17 +9470,25 @@ divide:
 	VDIVPS Z2, Z6, Z7
 	JMP    after_divide
 
-zeroPoint:
-	VADDPS Z4, Z7, Z7
-	JMP    after_zeroPoint
-
 truncate:
 	VRNDSCALEPS $0x0b, Z7, Z7
 	JMP         after_truncate
 
-lessZeroPoint:
+zeroPoint:
+	VADDPS      Z4, Z7, Z7
+	VMAXPS      Z1, Z7, Z7
+	VMINPS      Z0, Z7, Z7
+	TESTL       $0x00000020, R9
+	JNZ         truncateShifted
+	VRNDSCALEPS $0x00, Z7, Z7
+
+after_truncateShifted:
 	VSUBPS Z4, Z7, Z7
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VRNDSCALEPS $0x0b, Z7, Z7
+	JMP         after_truncateShifted
 
 // func trialF16ToFloatAVX512(args *byte, errors *float32, scales *float32, blocks int)
 // Requires: AVX, AVX512DQ, AVX512F, AVX512VL
@@ -9594,10 +9597,8 @@ after_divide:
 	VCVTPH2PS Y7, Z7
 
 no_round:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL       $0x00000004, R9
+	JNZ         zeroPoint
 	VMAXPS      Z1, Z7, Z7
 	VMINPS      Z0, Z7, Z7
 	TESTL       $0x00000020, R9
@@ -9605,10 +9606,7 @@ after_zeroPoint:
 	VRNDSCALEPS $0x00, Z7, Z7
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS        Z3, Z7, Z7
 	VSUBPS        Z7, Z6, Z7
 	VMULPS        Z7, Z7, Z7
@@ -9639,6 +9637,10 @@ divide:
 	VDIVPS Z2, Z6, Z7
 	JMP    after_divide
 
+truncate:
+	VRNDSCALEPS $0x0b, Z7, Z7
+	JMP         after_truncate
+
 zeroPoint:
 	VADDPS    Z4, Z7, Z7
 	TESTL     $0x00000008, R9
@@ -9647,15 +9649,19 @@ zeroPoint:
 	VCVTPH2PS Y7, Z7
 
 no_roundAgain:
-	JMP after_zeroPoint
+	VMAXPS      Z1, Z7, Z7
+	VMINPS      Z0, Z7, Z7
+	TESTL       $0x00000020, R9
+	JNZ         truncateShifted
+	VRNDSCALEPS $0x00, Z7, Z7
 
-truncate:
-	VRNDSCALEPS $0x0b, Z7, Z7
-	JMP         after_truncate
-
-lessZeroPoint:
+after_truncateShifted:
 	VSUBPS Z4, Z7, Z7
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VRNDSCALEPS $0x0b, Z7, Z7
+	JMP         after_truncateShifted
 
 // func trialBF16ToFloatAVX512(args *byte, errors *float32, scales *float32, blocks int)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, AVX512VL
@@ -9776,10 +9782,8 @@ after_divide:
 	VFMSUB132PS  Z9, Z10, Z8
 
 no_round:
-	TESTL $0x00000004, R9
-	JNZ   zeroPoint
-
-after_zeroPoint:
+	TESTL       $0x00000004, R9
+	JNZ         zeroPoint
 	VMAXPS      Z2, Z8, Z8
 	VMINPS      Z1, Z8, Z8
 	TESTL       $0x00000020, R9
@@ -9787,10 +9791,7 @@ after_zeroPoint:
 	VRNDSCALEPS $0x00, Z8, Z8
 
 after_truncate:
-	TESTL $0x00000004, R9
-	JNZ   lessZeroPoint
-
-after_lessZeroPoint:
+after_zeroPoint:
 	VMULPS        Z4, Z8, Z8
 	VSUBPS        Z8, Z7, Z8
 	VMULPS        Z8, Z8, Z8
@@ -9821,6 +9822,10 @@ divide:
 	VDIVPS Z3, Z7, Z8
 	JMP    after_divide
 
+truncate:
+	VRNDSCALEPS $0x0b, Z8, Z8
+	JMP         after_truncate
+
 zeroPoint:
 	VADDPS       Z5, Z8, Z8
 	TESTL        $0x00000008, R9
@@ -9831,15 +9836,19 @@ zeroPoint:
 	VFMSUB132PS  Z9, Z10, Z8
 
 no_roundAgain:
-	JMP after_zeroPoint
+	VMAXPS      Z2, Z8, Z8
+	VMINPS      Z1, Z8, Z8
+	TESTL       $0x00000020, R9
+	JNZ         truncateShifted
+	VRNDSCALEPS $0x00, Z8, Z8
 
-truncate:
-	VRNDSCALEPS $0x0b, Z8, Z8
-	JMP         after_truncate
-
-lessZeroPoint:
+after_truncateShifted:
 	VSUBPS Z5, Z8, Z8
-	JMP    after_lessZeroPoint
+	JMP    after_zeroPoint
+
+truncateShifted:
+	VRNDSCALEPS $0x0b, Z8, Z8
+	JMP         after_truncateShifted
 
 // func sumMagnitudesF32AVX512(sums *byte, src *byte, n int)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+

@@ -12,11 +12,11 @@ import (
 // folder, may import only earlier layers and itself.
 var layers = [][]string{
 	{"dtype", "internal/shapes", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock"},
-	{"internal/recipe", "internal/kernel", "internal/hub"},
+	{"internal/recipe", "internal/kernel"},
 	{"internal/engine"},
 	{"tensor"},
 	{"safetensors", "moe"},
-	{"quant"},
+	{"quant", "internal/hub"},
 	{"internal/gpu"},
 	{"linear", "cuda", "checkpoint"},
 	{"internal/bench"},

@@ -103,7 +103,9 @@ func (r *run) loop(src, dst stream, front func() []vec, back stage, epilogue fun
 
 func (r *run) finishWithDetours() {
 	r.finish()
-	for _, detour := range r.detours {
+	for len(r.detours) > 0 { // one may add another
+		detour := r.detours[0]
+		r.detours = r.detours[1:]
 		detour()
 	}
 }

@@ -81,21 +81,23 @@ func (r *run) trial(d dense, integer bool) {
 
 func (r *run) integerSnapper(d dense, highest vec) func(values []vec, zero vec) {
 	lowest := r.broadcast(r.field("lowest"))
-	clamp := func(v vec) {
-		r.VMAXPS(lowest, v, v)
-		r.VMINPS(highest, v, v)
+	snap := func(name string, values []vec) {
+		each(values, func(v vec) {
+			r.VMAXPS(lowest, v, v)
+			r.VMINPS(highest, v, v)
+		})
+		r.branch(name, flagTruncate,
+			func() { r.roundToIntegers(values, nearestEven) }, func() { r.roundToIntegers(values, towardZero) })
 	}
 	return func(values []vec, zero vec) {
-		r.branch("zeroPoint", flagZeroPoint, nil, func() {
+		r.branch("zeroPoint", flagZeroPoint, func() { snap("truncate", values) }, func() {
 			each(values, func(v vec) { r.VADDPS(zero, v, v) })
 			if d != f32 {
 				r.when("roundAgain", flagRound, func() { r.roundScaled(values, d) })
 			}
+			snap("truncateShifted", values)
+			each(values, func(v vec) { r.VSUBPS(zero, v, v) })
 		})
-		each(values, clamp)
-		r.branch("truncate", flagTruncate,
-			func() { r.roundToIntegers(values, nearestEven) }, func() { r.roundToIntegers(values, towardZero) })
-		r.branch("lessZeroPoint", flagZeroPoint, nil, func() { each(values, func(v vec) { r.VSUBPS(zero, v, v) }) })
 	}
 }
 
