@@ -71,6 +71,7 @@ func FuzzConfig(f *testing.F) {
 	}
 	f.Add([]byte(`{"text_config":{"model_type":"llama4","x":NaN}}`), "m.experts.gate_up_proj bf16 2 32 64\nm.experts.down_proj bf16 2 32 32", byte(9), byte(0x3C))
 	f.Add([]byte(`{}`), "a.weight f16 4 128", byte(4), byte(0xFA)) // int8 rounds these past the range of F16
+	f.Add([]byte(`{}`), "a.weight e4m3fn 2 2\na.other f32\nb.weight e5m2 2 2", byte(0), byte(0x26))
 	f.Add([]byte(`{}`), "scaled_fp8 f32 1\na.weight e4m3fn 2 2\na.scale_weight f32\nb.weight e5m2 2 2", byte(3), byte(0x3C))
 	f.Fuzz(func(t *testing.T, config []byte, description string, choice, fill byte) {
 		dir := t.TempDir()

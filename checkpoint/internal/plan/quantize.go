@@ -162,6 +162,8 @@ func (p *planner) reasonToLeave(e *layout.Entry, r role.Role) string {
 		return reasonOnlyExperts
 	case p.allInOne && !strings.HasPrefix(e.Name, layout.ComfyPrefix):
 		return reasonOutside
+	case e.IsCast() && p.isCustom(role.Module(e.Name)):
+		return reasonCustom
 	case e.Quantized != nil:
 		return ""
 	case !weight.IsFloat(e.Tensor.DType) || e.Bytes == 0:
