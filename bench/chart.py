@@ -74,9 +74,7 @@ def draw() -> str:
             parts.append(text(end + 6, y - 5, f"{ratio:.{1 if ratio < 20 else 0}f}x {peer}"))
     parts += [text(x(2**power), y + 15, f"{2**power:g}x", 'text-anchor="middle" fill="#555"') for power in range(low, high + 1)]
     parts.append(text(LEFT, y + 33, "the peer's time over lowbit's, on a log scale", 'fill="#555"'))
-    header = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" font-family="sans-serif" font-size="12">'
-    )
+    header = f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="12">'
     return "\n".join([header, *parts, "</svg>\n"])
 
 

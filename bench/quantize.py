@@ -173,9 +173,7 @@ def main() -> None:
     common.keep_freed_memory()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(
-        f"torch {torch.__version__} with {torch.backends.cpu.get_cpu_capability()}; each ratio is that side's time over lowbit's on one thread"
-    )
+    print(f"torch {torch.__version__} with {torch.backends.cpu.get_cpu_capability()}; ratios are times over lowbit's on one thread")
     lowbit = Lowbit()
     for work, (dtype_name, dtype), (rows, cols) in itertools.product(WORKS, DTYPES.items(), SHAPES):
         case = f"{work.name}, {dtype_name}, {rows}x{cols}"
