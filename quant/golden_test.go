@@ -53,10 +53,26 @@ func publicRecipe(t *testing.T, c golden.Case) quant.Recipe {
 	if got.Rule == recipe.Exponent && got.Threshold == 0 {
 		got.Threshold = 2 - 1/float32(int(2)<<got.Elem.MantissaBits())
 	}
+	if got == want {
+		return r
+	}
+	// The manifest also lets a case change fine print that users have no option for.
+	follow(&got.Work, base.Work, want.Work)
+	follow(&got.Guard, base.Guard, want.Guard)
+	follow(&got.Divide, base.Divide, want.Divide)
+	follow(&got.SkipNaN, base.SkipNaN, want.SkipNaN)
+	follow(&got.PlusZero, base.PlusZero, want.PlusZero)
+	follow(&got.QMax, base.QMax, want.QMax)
 	if got != want {
 		t.Fatalf("the preset is\n%+v, but the manifest has\n%+v", got, want)
 	}
-	return r
+	return quant.Recipe(recipe.Seal(got))
+}
+
+func follow[T comparable](field *T, inPreset, inCase T) {
+	if inCase != inPreset {
+		*field = inCase
+	}
 }
 
 func checkDequantized(t *testing.T, c golden.Case, q *quant.Tensor) {
