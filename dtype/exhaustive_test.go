@@ -8,7 +8,7 @@ import (
 	"github.com/lowbit-go/lowbit/dtype"
 )
 
-// exhaustive makes these tests try all 2^32 floats, which takes minutes.
+// exhaustive makes these tests try all 2^32 floats, which takes half an hour of CPU.
 var exhaustive = os.Getenv("LOWBIT_EXHAUSTIVE") != ""
 
 // floatFormat restates a format from its definition, apart from the package's own table.
