@@ -236,9 +236,7 @@ func gaussian(t dtype.Type, seed string, shape ...int) *tensor.Dense {
 }
 
 func cast(x *tensor.Dense, t dtype.Type) *tensor.Dense {
-	y := must(tensor.New(t, x.Shape()...))
-	check(tensor.Convert(y, x))
-	return y
+	return must(x.Convert(t))
 }
 
 // edit returns x with its values changed by change.

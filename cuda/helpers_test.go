@@ -92,11 +92,7 @@ func preset(name string, options ...quant.Option) quant.Recipe {
 }
 
 func denseOf(t dtype.Type, values []float32, shape ...int) *tensor.Dense {
-	x := must(tensor.New(t, shape...))
-	if err := tensor.Convert(x, must(tensor.Of(values, shape...))); err != nil {
-		panic(err)
-	}
-	return x
+	return must(must(tensor.Of(values, shape...)).Convert(t))
 }
 
 func gaussian(seed uint64, t dtype.Type, rows, cols int) *tensor.Dense {

@@ -19,9 +19,7 @@ var formats = []dtype.Type{dtype.F32, dtype.BF16, dtype.F16}
 func seeded(seed uint64) *rand.Rand { return rand.New(rand.NewPCG(seed, 0)) }
 
 func convert(x *tensor.Dense, format dtype.Type) *tensor.Dense {
-	dst := must(tensor.New(format, x.Shape()...))
-	check(tensor.Convert(dst, x))
-	return dst
+	return must(x.Convert(format))
 }
 
 func floats(x *tensor.Dense) []float32 { return must(tensor.Values[float32](x)) }

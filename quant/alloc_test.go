@@ -29,7 +29,7 @@ func TestDestinationFirstCallsDoNotAllocate(t *testing.T) {
 			check(t, z.QuantizeInto(q, large))
 			check(t, q.Requantize(large, false))
 			check(t, q.DequantizeInto(back))
-			check(t, tensor.Convert(back, large))
+			check(t, large.ConvertInto(back))
 		})
 		if allocations != 0 {
 			t.Errorf("%v: %v allocations", z.Recipe, allocations)

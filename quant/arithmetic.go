@@ -153,9 +153,5 @@ func converted(x *tensor.Dense, format dtype.Type) (*tensor.Dense, error) {
 	if x.DType() == format {
 		return x, nil
 	}
-	dst, err := tensor.New(format, x.Shape()...)
-	if err != nil {
-		return nil, err
-	}
-	return dst, tensor.Convert(dst, x)
+	return x.Convert(format)
 }

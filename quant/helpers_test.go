@@ -58,11 +58,7 @@ func filled(format dtype.Type, shape []int, draw func() float32) *tensor.Dense {
 	for i := range values {
 		values[i] = draw()
 	}
-	x := must(tensor.New(format, shape...))
-	if err := tensor.Convert(x, wide); err != nil {
-		panic(err)
-	}
-	return x
+	return must(wide.Convert(format))
 }
 
 // uniform returns values in [-1, 1].

@@ -1,6 +1,7 @@
 package tensor
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -10,14 +11,33 @@ import (
 	"github.com/lowbit-go/lowbit/internal/shapes"
 )
 
-// Convert rounds src into dst, to nearest with ties to even. Each is F32, F16
-// or BF16, and they have the same shape. It does not allocate.
-func Convert(dst, src *Dense) error {
-	if err := sameShape(dst, src); err != nil {
+// Convert returns a copy in the format t, rounded to nearest with ties to even.
+// Both formats are F32, F16 or BF16.
+func (d *Dense) Convert(t dtype.Type) (*Dense, error) {
+	if err := d.check(); err != nil {
+		return nil, err
+	}
+	dst, err := New(t, d.shape...)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.ConvertInto(dst); err != nil {
+		return nil, err
+	}
+	return dst, nil
+}
+
+// ConvertInto is Convert in dst's format, and does not allocate. As a matrix,
+// dst has d's rows and columns. They may share memory only if the formats are the same.
+func (d *Dense) ConvertInto(dst *Dense) error {
+	if err := cmp.Or(d.check(), dst.check()); err != nil {
 		return err
 	}
-	if err := engine.Convert(dst.matrix(), src.matrix()); err != nil {
-		return fmt.Errorf("tensor: cannot convert %v to %v: %w", src, dst, err)
+	if d.rows != dst.rows || d.cols != dst.cols {
+		return fmt.Errorf("tensor: cannot convert %v to %v: the shapes differ", d, dst)
+	}
+	if err := engine.Convert(dst.matrix(), d.matrix()); err != nil {
+		return fmt.Errorf("tensor: cannot convert %v to %v: %w", d, dst, err)
 	}
 	return nil
 }
@@ -26,8 +46,8 @@ func Convert(dst, src *Dense) error {
 // wider than 16 bits can round. The 6-bit formats give an error, since files do
 // not agree on how they are packed.
 func (d *Dense) Float32s() ([]float32, error) {
-	if d == nil {
-		return nil, errNil
+	if err := d.check(); err != nil {
+		return nil, err
 	}
 	width := d.dtype.Bits()
 	if width == 6 {
@@ -71,8 +91,8 @@ func (d *Dense) floatMatrix() (engine.Matrix, error) {
 }
 
 func sameShape(a, b *Dense) error {
-	if a == nil || b == nil {
-		return errNil
+	if err := cmp.Or(a.check(), b.check()); err != nil {
+		return err
 	}
 	if !slices.Equal(a.shape, b.shape) {
 		return fmt.Errorf("tensor: the shapes of %v and %v differ", a, b)

@@ -20,7 +20,9 @@ import (
 	"github.com/lowbit-go/lowbit/internal/shapes"
 )
 
-// Dense is a view of elements in memory. Its shape and format never change.
+// Dense is a view of elements in memory. Its shape and format never change. It
+// comes from [New], [Of] or [FromBytes]: whatever returns an error refuses a nil
+// or zero Dense.
 type Dense struct {
 	dtype      dtype.Type
 	shape      []int
@@ -34,9 +36,22 @@ type Element interface {
 		int8 | int16 | int32 | int64 | uint8 | uint16 | uint32 | uint64
 }
 
-var errNil = errors.New("tensor: got a nil tensor")
+var (
+	errNil  = errors.New("tensor: got a nil tensor")
+	errZero = errors.New("tensor: got a zero Dense; make one with New, Of or FromBytes")
+)
 
-// New returns a tensor of zero bytes. With no dimensions it is a scalar.
+func (d *Dense) check() error {
+	switch {
+	case d == nil:
+		return errNil
+	case d.dtype == 0:
+		return errZero
+	}
+	return nil
+}
+
+// New returns a tensor whose bytes are all zero. With no dimensions it is a scalar.
 func New(t dtype.Type, shape ...int) (*Dense, error) {
 	d, size, err := describe(t, shape)
 	if err != nil {
@@ -46,11 +61,14 @@ func New(t dtype.Type, shape ...int) (*Dense, error) {
 	return d, nil
 }
 
-// Of wraps values without copying. One dimension may be -1, as in Reshape. With
-// no dimensions it is a scalar.
+// Of wraps values without copying. One dimension may be -1, as in Reshape, so
+// Of(values, -1) is a vector. With no dimensions it is a scalar.
 func Of[T Element](values []T, shape ...int) (*Dense, error) {
 	resolved, err := shapes.Resolve(shape, len(values))
-	if err != nil {
+	switch {
+	case err != nil && len(shape) == 0:
+		return nil, fmt.Errorf("tensor: cannot wrap %d values without a shape; a vector's is -1", len(values))
+	case err != nil:
 		return nil, fmt.Errorf("tensor: cannot wrap %d values: %w", len(values), err)
 	}
 	t := typeOf[T]()
@@ -59,8 +77,20 @@ func Of[T Element](values []T, shape ...int) (*Dense, error) {
 }
 
 // FromBytes wraps little-endian data without copying. It need not be aligned.
-// Elements narrower than a byte are packed with no padding between rows.
+// Elements narrower than a byte are packed with no padding between rows. One
+// dimension may be -1, as in Reshape.
 func FromBytes(t dtype.Type, data []byte, shape ...int) (*Dense, error) {
+	if t.Bits() != 0 && slices.Contains(shape, -1) {
+		count, fits := shapes.Mul(len(data), 8)
+		resolved, err := shapes.Resolve(shape, count/t.Bits())
+		if !fits {
+			err = errors.New("the size is too large for this machine to infer a dimension")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("tensor: cannot wrap %d bytes of %v: %w", len(data), t, err)
+		}
+		shape = resolved
+	}
 	d, size, err := describe(t, shape)
 	if err != nil {
 		return nil, err
@@ -75,8 +105,8 @@ func FromBytes(t dtype.Type, data []byte, shape ...int) (*Dense, error) {
 // Values returns the tensor's own memory as a slice. T must match the format,
 // and the memory must be aligned for T; Clone makes an aligned copy.
 func Values[T Element](d *Dense) ([]T, error) {
-	if d == nil {
-		return nil, errNil
+	if err := d.check(); err != nil {
+		return nil, err
 	}
 	var zero T
 	if want := typeOf[T](); d.dtype != want {
@@ -169,6 +199,9 @@ func (d *Dense) Clone() *Dense {
 // Reshape returns a view with the same elements and another shape. One
 // dimension may be -1, and then takes up what the others leave.
 func (d *Dense) Reshape(shape ...int) (*Dense, error) {
+	if err := d.check(); err != nil {
+		return nil, err
+	}
 	resolved, err := shapes.Resolve(shape, d.Len())
 	if err != nil {
 		return nil, fmt.Errorf("tensor: cannot reshape %v: %w", d, err)
@@ -178,8 +211,11 @@ func (d *Dense) Reshape(shape ...int) (*Dense, error) {
 
 // Slice returns indices start to end-1 of dimension dim. The result is a view
 // if those elements are adjacent in memory, as they are for dimension 0, and a
-// copy otherwise.
+// copy otherwise. Elements narrower than a byte cannot be sliced.
 func (d *Dense) Slice(dim, start, end int) (*Dense, error) {
+	if err := d.check(); err != nil {
+		return nil, err
+	}
 	cut, err := shapes.NewCut(d.shape, dim, start, end)
 	if err != nil {
 		return nil, fmt.Errorf("tensor: cannot slice %v: %w", d, err)

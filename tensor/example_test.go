@@ -13,17 +13,14 @@ func Example() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	half, err := tensor.New(dtype.BF16, x.Shape()...)
+	half, err := x.Convert(dtype.BF16)
 	if err != nil {
 		log.Fatal(err)
 	}
-	if err := tensor.Convert(half, x); err != nil {
-		log.Fatal(err)
-	}
-	errors, err := tensor.Compare(half, x)
+	difference, err := tensor.Compare(half, x)
 	if err != nil {
 		log.Fatal(err)
 	}
-	fmt.Printf("%v is within %.4f, at %.0f dB\n", half, errors.Largest, errors.SNR)
+	fmt.Printf("%v is within %.4f, at %.0f dB\n", half, difference.Largest, difference.SNR)
 	// Output: bf16[2 3] is within 0.0016, at 54 dB
 }

@@ -13,7 +13,7 @@ import (
 
 func TestGoldenDiff(t *testing.T) {
 	golden.Each(t, golden.Cases(t, "calc_diff"), func(t *testing.T, c golden.Case) {
-		got, want := must(tensor.Diff(c.Input(t, "x"), c.Input(t, "y"))), golden.Values[float64](t, c.Want(t, "value"))[0]
+		got, want := must(tensor.CalcDiff(c.Input(t, "x"), c.Input(t, "y"))), golden.Values[float64](t, c.Want(t, "value"))[0]
 		if math.IsNaN(got) != math.IsNaN(want) || math.Abs(got-want) > 1e-12 {
 			t.Errorf("got %v, want %v", got, want)
 		}
@@ -51,12 +51,7 @@ func TestGoldenConvert(t *testing.T) {
 			if c.Op == "decode" {
 				input, output, format = "codes", "values", dtype.F32
 			}
-			src := c.Input(t, input)
-			dst := must(tensor.New(format, src.Shape()...))
-			if err := tensor.Convert(dst, src); err != nil {
-				t.Fatal(err)
-			}
-			c.Check(t, output, dst.Bytes(), format)
+			c.Check(t, output, must(c.Input(t, input).Convert(format)).Bytes(), format)
 		}
 	})
 }

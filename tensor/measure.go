@@ -10,39 +10,40 @@ import (
 	"github.com/lowbit-go/lowbit/internal/engine"
 )
 
-// Errors says how far one tensor lies from another. All three are NaN if either holds a NaN.
-type Errors struct {
+// Difference says how far one tensor lies from another. All three are NaN if
+// either holds a NaN, or both hold the same infinity in one place.
+type Difference struct {
 	Largest  float64 // of |got - want|
 	Relative float64 // the L2 norm of got - want over that of want; 0 if they are equal
 	SNR      float64 // signal-to-noise ratio in decibels; +Inf if they are equal
 }
 
 // Compare measures got against want, to five digits or better. They have the
-// same shape and any formats that Float32s reads.
-func Compare(got, want *Dense) (Errors, error) {
+// same shape and any formats, and count as the values that Float32s returns.
+func Compare(got, want *Dense) (Difference, error) {
 	if err := sameShape(got, want); err != nil {
-		return Errors{}, err
+		return Difference{}, err
 	}
 	x, errGot := got.floatMatrix()
 	y, errWant := want.floatMatrix()
 	if err := errors.Join(errGot, errWant); err != nil {
-		return Errors{}, err
+		return Difference{}, err
 	}
 	d, err := engine.Compare(x, y)
 	if err != nil {
-		return Errors{}, fmt.Errorf("tensor: cannot compare %v with %v: %w", got, want, err)
+		return Difference{}, fmt.Errorf("tensor: cannot compare %v with %v: %w", got, want, err)
 	}
 	var relative float64
 	if d.Noise != 0 {
 		relative = math.Sqrt(d.Noise / d.Signal)
 	}
-	return Errors{Largest: d.Largest, Relative: relative, SNR: -20 * math.Log10(relative)}, nil
+	return Difference{Largest: d.Largest, Relative: relative, SNR: -20 * math.Log10(relative)}, nil
 }
 
-// Diff is DeepEP's calc_diff: with u = x+1 and v = y+1, it is
+// CalcDiff is DeepEP's calc_diff: with u = x+1 and v = y+1, it is
 // 1 - 2*sum(u*v)/sum(u*u + v*v) in float64. It is 0 for equal tensors, and NaN
 // if the denominator is 0.
-func Diff(x, y *Dense) (float64, error) {
+func CalcDiff(x, y *Dense) (float64, error) {
 	if err := sameShape(x, y); err != nil {
 		return 0, err
 	}
@@ -61,8 +62,15 @@ func Diff(x, y *Dense) (float64, error) {
 }
 
 func (d *Dense) float64Reader() (func(i int) float64, error) {
-	if d.dtype == dtype.F64 {
+	switch d.dtype { // those that Float32s would round
+	case dtype.F64:
 		return func(i int) float64 { return math.Float64frombits(d.code(i)) }, nil
+	case dtype.Int32:
+		return func(i int) float64 { return float64(int32(d.code(i))) }, nil
+	case dtype.Int64:
+		return func(i int) float64 { return float64(int64(d.code(i))) }, nil
+	case dtype.Uint32, dtype.Uint64:
+		return func(i int) float64 { return float64(d.code(i)) }, nil
 	}
 	values, err := d.Float32s()
 	return func(i int) float64 { return float64(values[i]) }, err

@@ -75,13 +75,41 @@ func TestCompare(t *testing.T) {
 		t.Errorf("got %+v, want 0.5, 0.1 and 20 dB", e)
 	}
 	zeros := must(tensor.New(dtype.F32, 100))
-	if e := must(tensor.Compare(zeros, zeros)); e != (tensor.Errors{SNR: math.Inf(1)}) {
+	if e := must(tensor.Compare(zeros, zeros)); e != (tensor.Difference{SNR: math.Inf(1)}) {
 		t.Errorf("equal tensors give %+v", e)
 	}
 	spoiled := counting(100)
 	must(tensor.Values[float32](spoiled))[40] = float32(math.NaN())
 	if e := must(tensor.Compare(spoiled, counting(100))); !math.IsNaN(e.Largest) || !math.IsNaN(e.Relative) || !math.IsNaN(e.SNR) {
 		t.Errorf("a NaN gives %+v", e)
+	}
+}
+
+func TestFromBytesInfersADimension(t *testing.T) {
+	for format, want := range map[dtype.Type]string{dtype.F32: "f32[3 2]", dtype.E2M3: "e2m3[16 2]", dtype.Ternary: "ternary[48 2]"} {
+		if got := must(tensor.FromBytes(format, make([]byte, 24), -1, 2)).String(); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestConvertIntoTakesAnyShapeOfTheSameMatrix(t *testing.T) {
+	dst := must(tensor.New(dtype.F16, 3))
+	if err := counting(1, 1, 3).ConvertInto(dst); err != nil || !slices.Equal(must(dst.Float32s()), []float32{0, 1, 2}) {
+		t.Errorf("got %v, %v", must(dst.Float32s()), err)
+	}
+}
+
+func TestCalcDiffDoesNotRoundWideIntegers(t *testing.T) {
+	const n = 1<<24 + 1
+	y := must(tensor.Of([]float64{3 * n}))
+	want := must(tensor.CalcDiff(must(tensor.Of([]float64{n})), y))
+	for _, x := range []*tensor.Dense{
+		must(tensor.Of([]int32{n})), must(tensor.Of([]int64{n})), must(tensor.Of([]uint32{n})), must(tensor.Of([]uint64{n})),
+	} {
+		if got := must(tensor.CalcDiff(x, y)); got != want {
+			t.Errorf("%v: got %v, want %v", x, got, want)
+		}
 	}
 }
 
@@ -106,9 +134,14 @@ func TestErrorsNameTheCause(t *testing.T) {
 		"2:4 is outside 0:3":       failure(d.Slice(1, 2, 4)),
 		"dimension 2 does not":     failure(d.Slice(2, 0, 1)),
 		"6-bit":                    failure(must(tensor.New(dtype.E2M3, 4)).Float32s()),
-		"shapes of":                tensor.Convert(counting(3, 2), d),
-		"need f32, f16 or bf16":    tensor.Convert(must(tensor.New(dtype.Int32, 2, 3)), d),
-		"share memory":             tensor.Convert(halves, d),
+		"shapes of":                failure(tensor.Compare(counting(6), d)),
+		"the shapes differ":        d.ConvertInto(counting(3, 2)),
+		"without a shape":          failure(tensor.Of([]int8{1, 2})),
+		"7 bytes of bf16":          failure(tensor.FromBytes(dtype.BF16, make([]byte, 7), -1, 2)),
+		"needs 4 bytes, got 5":     failure(tensor.FromBytes(dtype.BF16, make([]byte, 5), -1, 2)),
+		"zero Dense":               failure(tensor.CalcDiff(counting(), new(tensor.Dense))),
+		"need f32, f16 or bf16":    failure(d.Convert(dtype.Int32)),
+		"share memory":             d.ConvertInto(halves),
 		"nil tensor":               failure(tensor.Compare(nil, d)),
 		"multiple of 4 bytes":      failure(tensor.Hash(d, halves)),
 	} {

@@ -129,8 +129,8 @@ func (g *gpuRun) dense(sample []float32, rows, cols int) *cuda.Dense {
 	}
 	g.try(func() error {
 		wide, wideErr := tensor.Of(sample, len(sample))
-		host, err := tensor.New(g.dtype, len(sample))
-		if err := errors.Join(wideErr, err, tensor.Convert(host, wide)); err != nil {
+		host, err := wide.Convert(g.dtype)
+		if err := errors.Join(wideErr, err); err != nil {
 			return err
 		}
 		done := len(host.Bytes())

@@ -88,7 +88,5 @@ func random(format dtype.Type, rows, cols int) *tensor.Dense {
 	for done := run; done < len(values); done *= 2 {
 		copy(values[done:], values[:done])
 	}
-	x := must(tensor.New(format, rows, cols))
-	check(tensor.Convert(x, must(tensor.Of(values, rows, cols))))
-	return x
+	return must(must(tensor.Of(values, rows, cols)).Convert(format))
 }
