@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"math"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/lowbit-go/lowbit/tensor"
@@ -15,8 +17,8 @@ import (
 // File is a safetensors file that is open for reading. It is safe for
 // concurrent use.
 type File struct {
-	*Header
-	path string // "" if not known
+	header Header
+	path   string // "" if not known
 
 	mutex  sync.RWMutex // Close waits for reads
 	source io.ReaderAt  // nil once closed
@@ -38,7 +40,7 @@ func Open(path string) (*File, error) {
 	f := &File{path: path, source: source, owned: source}
 	stat, err := source.Stat()
 	if err == nil {
-		f.Header, err = readHeader(source, stat.Size())
+		f.header, err = readHeader(source, stat.Size())
 	}
 	if err != nil {
 		return nil, failure(path, errors.Join(err, source.Close()))
@@ -55,10 +57,10 @@ func Map(path string) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if f.size > math.MaxInt {
+	if f.header.size > math.MaxInt {
 		err = errors.New("it is too large for this machine; use Open")
 	} else {
-		f.mapped, err = mapFile(f.owned, int(f.size))
+		f.mapped, err = mapFile(f.owned, int(f.header.size))
 	}
 	if err != nil {
 		return nil, failure(path, errors.Join(fmt.Errorf("cannot map the file: %w", err), f.Close()))
@@ -75,16 +77,40 @@ func NewFile(source io.ReaderAt, size int64) (*File, error) {
 	if err != nil {
 		return nil, failure("", err)
 	}
-	return &File{Header: header, source: source}, nil
+	return &File{header: header, source: source}, nil
 }
 
+// Tensors returns the tensors in the order of their data. The slice and its
+// shapes are the file's own: do not change them.
+func (f *File) Tensors() []Info { return slices.Clip(f.header.tensors) }
+
+// Lookup describes the named tensor, and reports whether there is one.
+func (f *File) Lookup(name string) (Info, bool) {
+	i, err := f.header.find(name)
+	if err != nil {
+		return Info{}, false
+	}
+	return f.header.tensors[i], true
+}
+
+// Metadata returns a copy of the file's free-form keys. It is never nil.
+func (f *File) Metadata() map[string]string {
+	metadata := make(map[string]string, len(f.header.metadata))
+	maps.Copy(metadata, f.header.metadata)
+	return metadata
+}
+
+// Size returns the length of the whole file in bytes.
+func (f *File) Size() int64 { return f.header.size }
+
 // Tensor returns the named tensor: a view if the file is mapped, else a copy.
+// If there is no such tensor the error matches fs.ErrNotExist.
 func (f *File) Tensor(name string) (*tensor.Dense, error) {
-	i, err := f.find(name)
+	i, err := f.header.find(name)
 	if err != nil {
 		return nil, failure(f.path, err)
 	}
-	info := &f.tensors[i]
+	info := &f.header.tensors[i]
 	dense, err := f.load(info)
 	return dense, f.tensorFailure(info, err)
 }
@@ -111,11 +137,11 @@ func (f *File) load(info *Info) (*tensor.Dense, error) {
 // ReadAt fills dst with bytes of the named tensor, from offset bytes into it.
 // It does not allocate.
 func (f *File) ReadAt(name string, dst []byte, offset int64) error {
-	i, err := f.findRange(name, offset, len(dst))
+	i, err := f.header.findRange(name, offset, len(dst))
 	if err != nil {
 		return failure(f.path, err)
 	}
-	info := &f.tensors[i]
+	info := &f.header.tensors[i]
 	f.mutex.RLock()
 	defer f.mutex.RUnlock()
 	if f.source == nil {
@@ -124,7 +150,8 @@ func (f *File) ReadAt(name string, dst []byte, offset int64) error {
 	return f.tensorFailure(info, readFull(f.source, dst, info.Offset+offset))
 }
 
-// Close releases the file. The header stays usable. Further calls do nothing.
+// Close releases the file. Tensors, Lookup, Metadata and Size still work.
+// Further calls do nothing.
 func (f *File) Close() error {
 	f.mutex.Lock()
 	defer f.mutex.Unlock()

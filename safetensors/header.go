@@ -20,7 +20,7 @@ package safetensors
 import (
 	"cmp"
 	"fmt"
-	"maps"
+	"io/fs"
 	"math"
 	"math/bits"
 	"slices"
@@ -74,34 +74,13 @@ type Info struct {
 	Size   int64 // in bytes
 }
 
-// Header lists the tensors of a file. It never changes, so it is safe for
-// concurrent use.
+// Header is the plan of a file, from NewHeader. It never changes, so it is safe
+// for concurrent use.
 type Header struct {
 	tensors  []Info  // in the order of their data
 	byName   []int32 // indices of tensors, sorted by name
 	metadata map[string]string
 	size     int64
-	planned  bool // by NewHeader, so that encode gives the offsets in tensors
-}
-
-// Tensors returns the tensors in the order of their data. The slice and its
-// shapes are the header's own: do not change them.
-func (h *Header) Tensors() []Info { return slices.Clip(h.tensors) }
-
-// Lookup returns the tensor with the given name, and whether there is one.
-func (h *Header) Lookup(name string) (Info, bool) {
-	i, err := h.find(name)
-	if err != nil {
-		return Info{}, false
-	}
-	return h.tensors[i], true
-}
-
-// Metadata returns a copy of the file's free-form keys. It is never nil.
-func (h *Header) Metadata() map[string]string {
-	metadata := make(map[string]string, len(h.metadata))
-	maps.Copy(metadata, h.metadata)
-	return metadata
 }
 
 // Size returns the length of the whole file in bytes.
@@ -110,6 +89,8 @@ func (h *Header) Size() int64 { return h.size }
 type missingError string
 
 func (name missingError) Error() string { return "there is no tensor " + quote(string(name)) }
+
+func (missingError) Is(target error) bool { return target == fs.ErrNotExist }
 
 func (h *Header) find(name string) (int, error) {
 	at, found := slices.BinarySearchFunc(h.byName, name, func(i int32, name string) int {

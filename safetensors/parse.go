@@ -25,30 +25,31 @@ var lookalikes = []struct{ prefix, what string }{
 	{"<html", "a web page"},
 }
 
-func readHeader(source io.ReaderAt, size int64) (*Header, error) {
+func readHeader(source io.ReaderAt, size int64) (Header, error) {
 	if size < lengthBytes {
-		return nil, fmt.Errorf("the file has %d bytes, need at least %d", size, lengthBytes)
+		return Header{}, fmt.Errorf("the file has %d bytes, need at least %d", size, lengthBytes)
 	}
 	var start [lengthBytes]byte
 	if err := readFull(source, start[:], 0); err != nil {
-		return nil, err
+		return Header{}, err
 	}
 	length := binary.LittleEndian.Uint64(start[:])
 	if length > maxHeaderBytes || int64(length) > size-lengthBytes {
-		return nil, badLength(start[:], length, size)
+		return Header{}, badLength(start[:], length, size)
 	}
 	text := make([]byte, length)
 	if err := readFull(source, text, lengthBytes); err != nil {
-		return nil, err
+		return Header{}, err
 	}
 	header, err := parse(text)
 	if err != nil {
-		return nil, err
+		return Header{}, err
 	}
 	if err := header.place(lengthBytes+int64(length), size); err != nil {
-		return nil, err
+		return Header{}, err
 	}
-	return header, header.indexNames()
+	err = header.indexNames()
+	return *header, err
 }
 
 func badLength(start []byte, length uint64, size int64) error {

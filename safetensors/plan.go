@@ -18,10 +18,15 @@ import (
 // lays the data out as the reference writer does: widest format first, then by
 // name. Metadata without a "format" key gets "pt", which transformers needs.
 func NewHeader(tensors []Info, metadata map[string]string) (*Header, error) {
-	h := &Header{tensors: slices.Clone(tensors), metadata: map[string]string{"format": "pt"}, planned: true}
+	h, err := newHeader(tensors, metadata)
+	return h, failure("", err)
+}
+
+func newHeader(tensors []Info, metadata map[string]string) (*Header, error) {
+	h := &Header{tensors: slices.Clone(tensors), metadata: map[string]string{"format": "pt"}}
 	maps.Copy(h.metadata, metadata)
 	if err := h.plan(); err != nil {
-		return nil, failure("", err)
+		return nil, err
 	}
 	return h, nil
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"sync/atomic"
 
 	"github.com/lowbit-go/lowbit/internal/atomicfile"
@@ -23,7 +22,7 @@ type Writer struct {
 // NewWriter writes a header from NewHeader to the start of dst, which should be
 // empty, and returns a Writer for the data.
 func NewWriter(dst io.WriterAt, header *Header) (*Writer, error) {
-	if dst == nil || header == nil || !header.planned {
+	if dst == nil || header == nil || header.size == 0 {
 		return nil, failure("", errors.New("NewWriter needs a destination and a header made by NewHeader"))
 	}
 	if _, err := dst.WriteAt(header.encode(), 0); err != nil {
@@ -62,14 +61,18 @@ func Write(dst io.Writer, tensors map[string]*tensor.Dense, metadata map[string]
 	if dst == nil {
 		return failure("", errors.New("got a nil destination"))
 	}
+	return failure("", write(dst, tensors, metadata))
+}
+
+func write(dst io.Writer, tensors map[string]*tensor.Dense, metadata map[string]string) error {
 	infos := make([]Info, 0, len(tensors))
 	for name, dense := range tensors {
 		if dense == nil {
-			return failure("", fmt.Errorf("tensor %s is nil", quote(name)))
+			return fmt.Errorf("tensor %s is nil", quote(name))
 		}
 		infos = append(infos, Info{Name: name, DType: dense.DType(), Shape: dense.Shape()})
 	}
-	header, err := NewHeader(infos, metadata)
+	header, err := newHeader(infos, metadata)
 	if err != nil {
 		return err
 	}
@@ -79,20 +82,12 @@ func Write(dst io.Writer, tensors map[string]*tensor.Dense, metadata map[string]
 	for _, t := range header.tensors {
 		_, _ = buffered.Write(tensors[t.Name].Bytes())
 	}
-	return failure("", buffered.Flush())
+	return buffered.Flush()
 }
 
 // Save is Write to a path. The file appears whole or not at all, and a failure
-// leaves an earlier file as it was. A symbolic link is replaced, not followed.
+// leaves an earlier file as it was. A file that is replaced keeps its
+// permissions. A symbolic link is replaced, not followed.
 func Save(path string, tensors map[string]*tensor.Dense, metadata map[string]string) error {
-	return atomicfile.Replace(path, func(fresh string) error {
-		file, err := os.Create(fresh)
-		if err != nil {
-			return failure(path, err)
-		}
-		if err = Write(file, tensors, metadata); err == nil {
-			err = failure(path, file.Sync())
-		}
-		return errors.Join(err, failure(path, file.Close()))
-	})
+	return failure(path, atomicfile.Write(path, func(dst io.Writer) error { return write(dst, tensors, metadata) }))
 }

@@ -132,7 +132,7 @@ func TestWriterRefuses(t *testing.T) {
 	wantError(t, w.WriteAt("a", []byte{1}, 3), "disk full")
 	wantError(t, errors.Join(w.WriteAt("a", []byte{1, 2, 3}, 0), w.Finish()), "given 3 bytes, need 4")
 	wantError(t, errorOf(safetensors.NewWriter(memory{}, header)), "disk full")
-	wantError(t, errorOf(safetensors.NewWriter(memory{}, must(read(fileOf("{}", 0))).Header)), "made by NewHeader")
+	wantError(t, errorOf(safetensors.NewWriter(memory{}, new(safetensors.Header))), "made by NewHeader")
 	wantError(t, safetensors.Write(memory{}, nil, nil), "disk full")
 }
 
@@ -151,6 +151,18 @@ func TestFailedSaveKeepsTheOldFile(t *testing.T) {
 	if !bytes.Equal(before, must(os.ReadFile(path))) || len(must(os.ReadDir(filepath.Dir(path)))) != 1 {
 		t.Error("the failed save left a trace")
 	}
+}
+
+func TestSaveKeepsPermissions(t *testing.T) {
+	path := savedFile(t)
+	if err := os.Chmod(path, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	want := must(os.Stat(path)).Mode()
+	if err := safetensors.Save(path, nil, nil); err != nil || must(os.Stat(path)).Mode() != want {
+		t.Errorf("got %v and the mode %v, want %v", err, must(os.Stat(path)).Mode(), want)
+	}
+	wantError(t, safetensors.Save(filepath.Dir(path), nil, nil), "not a regular file")
 }
 
 func TestWritesToAMappedTensorStayInMemory(t *testing.T) {
@@ -183,7 +195,10 @@ func TestReadAt(t *testing.T) {
 		t.Errorf("got %v, %v with %v allocations", got, err, allocations)
 	}
 	wantError(t, f.ReadAt("a", got, 3), "outside")
-	wantError(t, errorOf(f.Tensor("b")), `no tensor "b"`)
+	_, err = f.Tensor("b")
+	if wantError(t, err, `no tensor "b"`); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("got %v, want fs.ErrNotExist", err)
+	}
 }
 
 func TestOpenAndCloseErrors(t *testing.T) {

@@ -3,6 +3,8 @@ package atomicfile
 
 import (
 	"crypto/rand"
+	"errors"
+	"io"
 	"os"
 	"path/filepath"
 )
@@ -19,4 +21,26 @@ func Replace(path string, create func(fresh string) error) error {
 		_ = os.Remove(fresh) // it may never have been made
 	}
 	return err
+}
+
+// Write is Replace for a file that write fills. The file is on disk before it
+// gets its name, and has the permissions of the one that it replaces.
+func Write(path string, write func(io.Writer) error) error {
+	old, statErr := os.Stat(path)
+	if statErr == nil && !old.Mode().IsRegular() { // a rename would take the place of a device or a pipe
+		return errors.New("not a regular file")
+	}
+	return Replace(path, func(fresh string) error {
+		file, err := os.Create(fresh)
+		if err != nil {
+			return err
+		}
+		if statErr == nil {
+			_ = file.Chmod(old.Mode().Perm()) // not every file system has permissions
+		}
+		if err = write(file); err == nil {
+			err = file.Sync()
+		}
+		return errors.Join(err, file.Close())
+	})
 }
