@@ -30,7 +30,7 @@ func Example() {
 	if err != nil {
 		log.Panic(err)
 	}
-	fmt.Printf("converted %.0f%%, worst error %.2f\n", 100*report.ConvertedShare, report.Errors[0].Relative)
+	fmt.Printf("converted %.0f%%, worst error %.2f\n", 100*report.ConvertedShare, report.RoundingErrors[0].Relative)
 	// Output: converted 88%, worst error 0.10
 }
 

@@ -147,7 +147,7 @@ func TestGoldenQuantize(t *testing.T) {
 		want := stored(fixture(name))
 		maps.DeleteFunc(want, func(name string, _ *tensor.Dense) bool { return strings.HasSuffix(name, ".input_scale") })
 		wantSameTensors(t, stored(dst), want)
-		for _, e := range report.Errors {
+		for _, e := range report.RoundingErrors {
 			if w := expected.Tensors[e.Name].Error; math.Abs(e.Relative-w) > 1e-4 {
 				t.Errorf("the report has %s off by %g, want %g", e.Name, e.Relative, w)
 			}
@@ -156,8 +156,8 @@ func TestGoldenQuantize(t *testing.T) {
 		for _, shard := range must(filepath.Glob(filepath.Join(dst, "*.safetensors"))) {
 			size += must(os.Stat(shard)).Size()
 		}
-		if size != report.OutputBytes || len(report.Errors) == 0 {
-			t.Errorf("wrote %d bytes, but the report has %d and %d errors", size, report.OutputBytes, len(report.Errors))
+		if size != report.OutputBytes || len(report.RoundingErrors) == 0 {
+			t.Errorf("wrote %d bytes, but the report has %d and %d errors", size, report.OutputBytes, len(report.RoundingErrors))
 		}
 		if strings.HasPrefix(name, "ct-") && name != "ct-fp8-static" || name == "gptoss-mxfp4" {
 			wantSettings(t, dst, name)

@@ -167,8 +167,8 @@ func TestMixedFormats(t *testing.T) {
 		if o.Scheme == "ternary" {
 			limit = 0.6
 		}
-		if wantClose(t, src, dst, limit); len(report.Errors) != 3 {
-			t.Errorf("got the errors %v", report.Errors)
+		if wantClose(t, src, dst, limit); len(report.RoundingErrors) != 3 {
+			t.Errorf("got the errors %v", report.RoundingErrors)
 		}
 		if o.Scheme == "nvfp4" {
 			wantSame(t, "global scale", stored(dst)[attention+"q_proj.weight_global_scale"], stored(dst)[attention+"v_proj.weight_global_scale"])

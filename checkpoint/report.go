@@ -93,10 +93,10 @@ const (
 type Report struct {
 	// Outline is the plan's, with the warnings that arose while writing appended.
 	Outline
-	// Errors has an entry for each tensor that was rounded, worst first.
-	Errors []RoundingError `json:"errors"`
-	// Sampled says that Errors were estimated from a sixteenth of each large
-	// tensor. Compare reads everything.
+	// RoundingErrors has an entry for each tensor that was rounded, worst first.
+	RoundingErrors []RoundingError `json:"rounding_errors"`
+	// Sampled says that RoundingErrors were estimated from a sixteenth of each
+	// large tensor. Compare reads everything.
 	Sampled bool `json:"sampled"`
 	// ResumedShards were finished by an earlier, interrupted run.
 	ResumedShards int     `json:"resumed_shards"`

@@ -40,7 +40,7 @@ func wantAsWhole(t *testing.T, src string, o options) string {
 	want := must(whole.Dequantize())
 	wantSame(t, "codes", must(open(t, dst).Quantized(name)).Parts().Rowwise.Codes, whole.Parts().Rowwise.Codes)
 	wantSame(t, "values", stored(dequantize(t, dst, want.DType()))[name], want)
-	if got, want := report.Errors[0].Relative, compare(t, src, dst).Relative; math.Abs(got-want) > 1e-3*want {
+	if got, want := report.RoundingErrors[0].Relative, compare(t, src, dst).Relative; math.Abs(got-want) > 1e-3*want {
 		t.Errorf("the report has the error %g, and Compare %g", got, want)
 	}
 	return dst
@@ -110,7 +110,7 @@ func TestErrorsOfALargeModelAreSampled(t *testing.T) {
 	}
 	_, report := quantize(t, model(t, nil, all), options{Scheme: "int4"})
 	_, exact := quantize(t, model(t, nil, tensors{"a.weight": x}), options{Scheme: "int4"})
-	if got, want := report.Errors[0].Relative, exact.Errors[0].Relative; !report.Sampled || exact.Sampled || math.Abs(got/want-1) > 0.02 {
+	if got, want := report.RoundingErrors[0].Relative, exact.RoundingErrors[0].Relative; !report.Sampled || exact.Sampled || math.Abs(got/want-1) > 0.02 {
 		t.Errorf("sampled %v gives %g, and sampled %v gives %g", report.Sampled, got, exact.Sampled, want)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/plan"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stage"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stream"
@@ -30,7 +31,8 @@ const (
 
 // WriteOptions are the settings of Write. None changes the bytes written.
 type WriteOptions struct {
-	// Force replaces an existing destination, once the new one is complete.
+	// Force replaces an existing destination and all that it holds, once the new
+	// one is complete. A git repository or a folder of models is never replaced.
 	Force bool
 	// Threads is the most to use; 0 means every core, up to 16.
 	Threads int
@@ -54,9 +56,7 @@ func (p *Plan) target(dst string, force bool) *stage.Target {
 	for _, shard := range m.Shards {
 		t.Inputs = append(t.Inputs, shard.Path)
 	}
-	if !m.IsFile {
-		t.Inputs = append(t.Inputs, p.sourcePath(folder.ConfigName))
-	}
+	t.Inputs = append(t.Inputs, m.ConfigPaths...)
 	for _, extra := range p.plan.Extras.Carried {
 		t.Inputs = append(t.Inputs, p.sourcePath(extra.Name))
 	}
@@ -69,11 +69,11 @@ func (p *Plan) sourcePath(name string) string {
 
 // CheckDestination returns the error with which Write would refuse dst before
 // starting. It changes nothing, and counts the space for a run from scratch.
-func (p *Plan) CheckDestination(dst string, force bool) error {
+func (p *Plan) CheckDestination(dst string, o WriteOptions) error {
 	if err := p.check(); err != nil {
 		return err
 	}
-	path, err := p.target(dst, force).Check()
+	path, err := p.target(dst, o.Force).Check()
 	if err != nil {
 		return err
 	}
@@ -149,6 +149,14 @@ func (p *Plan) fingerprint() (string, error) {
 	if f := p.plan.Format; f != nil {
 		line(f.Layout, f.Spec, f.WeightsOnly, f.Calibrated)
 	}
+	// The output's config no longer says how the source was to be read.
+	for _, config := range []*jsondoc.Object{p.plan.Model.Config, p.plan.Model.ModelOpt} {
+		text, err := config.MarshalJSON()
+		if err != nil {
+			return "", err
+		}
+		line(string(text))
+	}
 	for _, it := range p.plan.Items {
 		line(it.Name, it.Action, it.Entry.Tensor.Shard, it.Entry.Format())
 	}
@@ -157,7 +165,7 @@ func (p *Plan) fingerprint() (string, error) {
 		if err != nil {
 			return "", err
 		}
-		line(shard.Name, stamp)
+		line(shard.Name, stamp, shard.Stat.ModTime().UnixNano()) // the path may no longer name the open file
 	}
 	return fmt.Sprintf("%x", hash.Sum(nil)), p.plan.Model.CheckUnchanged()
 }
@@ -200,7 +208,7 @@ func (p *Plan) write(ctx context.Context, s *stage.Stage, runner *stream.Runner)
 	}
 	report := &Report{Outline: p.Outline(), ResumedShards: len(finished)}
 	report.addOutcomes(all)
-	report.Sampled = runner.Sample && len(report.Errors) > 0
+	report.Sampled = runner.Sample && len(report.RoundingErrors) > 0
 	return report, s.Commit(names)
 }
 
@@ -256,7 +264,7 @@ func (p *Plan) addSmallFiles(s *stage.Stage) error {
 
 // addOutcomes fills in the errors. The matrices of one tensor are adjacent.
 func (r *Report) addOutcomes(outcomes []stream.Outcome) {
-	r.Errors = []RoundingError{}
+	r.RoundingErrors = []RoundingError{}
 	var notFinite []string
 	var sums stream.Sums
 	for i, outcome := range outcomes {
@@ -268,11 +276,11 @@ func (r *Report) addOutcomes(outcomes []stream.Outcome) {
 			continue
 		}
 		if outcome.Rounded {
-			r.Errors = append(r.Errors, RoundingError{Name: outcome.Name, Relative: sums.Relative()})
+			r.RoundingErrors = append(r.RoundingErrors, RoundingError{Name: outcome.Name, Relative: sums.Relative()})
 		}
 		sums = stream.Sums{}
 	}
-	slices.SortFunc(r.Errors, func(a, b RoundingError) int {
+	slices.SortFunc(r.RoundingErrors, func(a, b RoundingError) int {
 		return cmp.Or(cmp.Compare(b.Relative, a.Relative), cmp.Compare(a.Name, b.Name))
 	})
 	if notFinite = slices.Compact(notFinite); len(notFinite) > 0 {

@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/dtype"
 )
 
 func wantOnly(t *testing.T, dir string, want ...string) {
@@ -87,7 +88,7 @@ func TestResume(t *testing.T) {
 				Progress: func(done, total int64) { calls = append(calls, [2]int64{done, total}) },
 			}))
 			clean, cleanReport := quantize(t, src, c.o)
-			if report.ResumedShards != c.resumed || !maps.Equal(files(dst), files(clean)) || !cmp.Equal(report.Errors, cleanReport.Errors) {
+			if report.ResumedShards != c.resumed || !maps.Equal(files(dst), files(clean)) || !cmp.Equal(report.RoundingErrors, cleanReport.RoundingErrors) {
 				t.Errorf("resumed %d shards, want %d; or the result differs", report.ResumedShards, c.resumed)
 			}
 			first, last := calls[0], calls[len(calls)-1]
@@ -99,12 +100,74 @@ func TestResume(t *testing.T) {
 	}
 }
 
+// The output's config is the same under both, so it cannot tell them apart.
+func TestResumeSeesAnEditedSourceConfig(t *testing.T) {
+	shards := []tensors{}
+	for _, module := range []string{"a", "b"} {
+		shards = append(shards, tensors{module + ".weight": raw(dtype.Uint8, "\x98\x49", 2, 1), module + ".weight_scale": scalar(4, 1)})
+	}
+	src, dst := model(t, nil, shards...), filepath.Join(t.TempDir(), "out")
+	planAs := func(class string) *checkpoint.Plan {
+		writeFile(src, "config.json", `{"quantization_config": {"quant_method": "bitnet", "linear_class": "`+class+`"}}`)
+		return must(open(t, src).PlanDequantize(0))
+	}
+	interrupt(t, planAs("bitlinear"), dst, 0.25)
+	wantOnly(t, filepath.Dir(dst), ".out.lowbit-partial")
+	must(planAs("autobitlinear").Write(t.Context(), dst, checkpoint.WriteOptions{}))
+	wantClose(t, src, dst, 0)
+}
+
+func TestWorkFolderIsTakenAway(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("open files cannot be removed")
+	}
+	dir, src := t.TempDir(), file(t, weights(map[string][]int{"a.weight": {8, 32}}), nil)
+	dst := filepath.Join(dir, "out")
+	// As on a file system without locks, a second run gets as far as an unfinished shard.
+	_, err := plan(t, src, options{}).Write(t.Context(), dst, during(0.1, func() {
+		check(os.RemoveAll(filepath.Join(dir, ".out.lowbit-partial")))
+		writeFile(dir, ".out.lowbit-partial/0.shard", "unfinished")
+	}))
+	if wantError(t, err, "taken over"); !maps.Equal(files(dir), map[string]string{".out.lowbit-partial/0.shard": "unfinished"}) {
+		t.Errorf("got the files %v", files(dir))
+	}
+}
+
+func TestForceSparesWhatIsMoreThanACheckpoint(t *testing.T) {
+	p, force := plan(t, fixture("bf16"), options{}), checkpoint.WriteOptions{Force: true}
+	for name, cause := range map[string]string{"llama/model.safetensors": "holds the model llama", ".git/HEAD": "git repository"} {
+		dst := t.TempDir()
+		writeFile(dst, name, "precious")
+		_, err := p.Write(t.Context(), dst, force)
+		if wantError(t, err, cause); len(files(dst)) != 1 || errors.Is(p.CheckDestination(dst, checkpoint.WriteOptions{}), fs.ErrExist) {
+			t.Errorf("%s: the folder changed, or forcing is suggested", name)
+		}
+	}
+
+	// A model's own parts go with it, and what was private stays so.
+	dst := copyOf(t, "ct-w8a8")
+	writeFile(dst, "2_Dense/model.safetensors", "old")
+	check(os.Chmod(dst, 0o700))
+	mode := must(os.Stat(dst)).Mode()
+	if must(p.Write(t.Context(), dst, force)); must(os.Stat(dst)).Mode() != mode {
+		t.Errorf("the mode went from %v to %v", mode, must(os.Stat(dst)).Mode())
+	}
+}
+
+func TestDestinationOfAFile(t *testing.T) {
+	src, force := copyOf(t, "bf16"), checkpoint.WriteOptions{Force: true}
+	p := plan(t, filepath.Join(src, firstShard), options{})
+	wantWarning(t, p.Outline().Warnings, "only one shard")
+	wantError(t, p.CheckDestination(filepath.Join(src, "config.json"), force), "the source")
+	wantError(t, p.CheckDestination(filepath.Join(src, "new")+string(filepath.Separator), force), "a file gives a file")
+}
+
 func TestExistingDestination(t *testing.T) {
 	dir, p := t.TempDir(), plan(t, fixture("bf16"), options{})
 	dst := filepath.Join(dir, "out")
 	writeFile(dst, "precious", "data")
 	_, err := p.Write(t.Context(), dst, checkpoint.WriteOptions{})
-	if !errors.Is(err, fs.ErrExist) || !errors.Is(p.CheckDestination(dst, false), fs.ErrExist) || p.CheckDestination(dst, true) != nil {
+	if !errors.Is(err, fs.ErrExist) || !errors.Is(p.CheckDestination(dst, checkpoint.WriteOptions{}), fs.ErrExist) || p.CheckDestination(dst, checkpoint.WriteOptions{Force: true}) != nil {
 		t.Errorf("got %v", err)
 	}
 	if interrupt(t, p, dst, 0.8); !maps.Equal(files(dst), map[string]string{"precious": "data"}) {
@@ -145,6 +208,10 @@ func TestSourceIsNeverTheDestination(t *testing.T) {
 		_, err := p.Write(t.Context(), dst, checkpoint.WriteOptions{Force: true})
 		wantError(t, err, "destination")
 	}
+	// The source may also be reached through a link that lies in the destination.
+	dst := t.TempDir()
+	link(t, filepath.Dir(src), filepath.Join(dst, "models"))
+	wantError(t, plan(t, filepath.Join(dst, "models", "abc"), options{}).CheckDestination(dst, checkpoint.WriteOptions{Force: true}), "contains the source")
 	if !maps.Equal(files(root), before) {
 		t.Error("the source changed")
 	}
@@ -183,7 +250,7 @@ func TestFreeSpaceIsCheckedFirst(t *testing.T) {
 	}
 	dir, p := t.TempDir(), plan(t, hollow(t, map[string][]int{"a.weight": {15 << 19, 1 << 20}}), options{})
 	dst := filepath.Join(dir, "out")
-	wantError(t, p.CheckDestination(filepath.Join(dst, "deeper"), false), "not enough free space")
+	wantError(t, p.CheckDestination(filepath.Join(dst, "deeper"), checkpoint.WriteOptions{}), "not enough free space")
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	_, err := p.Write(ctx, dst, during(0, cancel))

@@ -54,8 +54,8 @@ func TestEveryListedSchemeAndLayoutCanBeWritten(t *testing.T) {
 			out += filepath.Ext(source)
 			var report checkpoint.Report
 			succeeds(t, "quantize", source, out, "--scheme", strings.ToUpper(scheme.Name), "--layout", layout, "--json").decode(&report)
-			if got := inspect(t, out).Layout; got != layout || report.Scheme != scheme.Name || len(report.Errors) == 0 {
-				t.Errorf("%s in %s: wrote %s in %s, with %d errors reported", scheme.Name, layout, report.Scheme, got, len(report.Errors))
+			if got := inspect(t, out).Layout; got != layout || report.Scheme != scheme.Name || len(report.RoundingErrors) == 0 {
+				t.Errorf("%s in %s: wrote %s in %s, with %d errors reported", scheme.Name, layout, report.Scheme, got, len(report.RoundingErrors))
 			}
 		}
 	}
@@ -67,16 +67,16 @@ func TestFlagsReachThePlan(t *testing.T) {
 		return report
 	}
 	usual := quantize()
-	if got := quantize("--scales", "search").Errors[0].Relative; got >= usual.Errors[0].Relative {
-		t.Errorf("search gave an error of %v, minmax %v", got, usual.Errors[0].Relative)
+	if got := quantize("--scales", "search").RoundingErrors[0].Relative; got >= usual.RoundingErrors[0].Relative {
+		t.Errorf("search gave an error of %v, minmax %v", got, usual.RoundingErrors[0].Relative)
 	}
 	if got := quantize("--group-size", "32").OutputBytes; got <= usual.OutputBytes {
 		t.Errorf("smaller groups gave %d bytes, the usual ones %d", got, usual.OutputBytes)
 	}
-	if got := len(quantize("--skip", "*down_proj", "--skip", "*o_proj").Errors); got != 5 {
+	if got := len(quantize("--skip", "*down_proj", "--skip", "*o_proj").RoundingErrors); got != 5 {
 		t.Errorf("--skip left %d layers to quantize, want 5", got)
 	}
-	if got := len(quantize("--only", "*.mlp.*", "--threads", "1").Errors); got != 3 {
+	if got := len(quantize("--only", "*.mlp.*", "--threads", "1").RoundingErrors); got != 3 {
 		t.Errorf("--only left %d layers to quantize, want 3", got)
 	}
 	out := freshPath(t)
@@ -114,6 +114,8 @@ func TestWrongUsage(t *testing.T) {
 		"inspect":                                     "needs SRC",
 		"bench --run (":                               "--run",
 		"bench --run no-such-case":                    "names look like",
+		"help quantise":                               "Did you mean",
+		"compare a b --html=":                         "--html is empty",
 		"version now":                                 "now",
 		"completion":                                  "bash",
 		"completion tcsh":                             "tcsh",
@@ -130,6 +132,8 @@ func TestWrongUsage(t *testing.T) {
 func TestHelpVersionAndCompletion(t *testing.T) {
 	succeeds(t, "--help").prints("quantize", "dequantize", "inspect", "compare", "bench", "schemes", "version", "completion")
 	command(t, "version").with("LOWBIT_ISA=generic").ends(0).prints("lowbit ", " generic")
+	succeeds(t, "--version").prints("lowbit version ")
+	succeeds(t, "help", "quantize").prints("--scheme")
 	for _, shell := range []string{"bash", "zsh", "fish", "powershell"} {
 		succeeds(t, "completion", shell).prints("lowbit")
 	}
@@ -248,12 +252,19 @@ func TestNamesFromFilesStayText(t *testing.T) {
 func TestPageReplacesOnlyAnEarlierPage(t *testing.T) {
 	source := copyOf(t, dense)
 	before, page := hashes(t, source), freshPath(t)
-	command(t, "compare", source, source, "--html", filepath.Join(source, "config.json")).ends(1, "--force")
+	shard := filepath.Join(source, "model-00001-of-00002.safetensors")
+	command(t, "compare", dense, source, "--html", filepath.Join(source, "config.json"), "--force").ends(1, "source")
+	command(t, "compare", shard, dense, "--html", shard, "--force").ends(1, "source")
 	holds(t, source, before)
 	command(t, "compare", source, source, "--html", filepath.Join(page, "page.html")).ends(1, "--html")
 	check(t, os.WriteFile(page, []byte("notes"), 0o666))
+	command(t, "compare", source, source, "--html", page).ends(1, "--force")
 	succeeds(t, "compare", source, source, "--html", page, "--force")
-	succeeds(t, "compare", source, fixtures+"ct-nvfp4", "--html", page)
+	alias := freshPath(t)
+	if os.Symlink(page, alias) != nil {
+		alias = page
+	}
+	succeeds(t, "compare", source, fixtures+"ct-nvfp4", "--html", alias)
 	contains(t, string(must(os.ReadFile(page))), "ct-nvfp4", "self_attn.q_proj")
 	standsAlone(t, page)
 }

@@ -177,17 +177,49 @@ func TestWritesFailMidway(t *testing.T) {
 	}
 }
 
-func TestDiskTooSmall(t *testing.T) {
+// smallDisk returns a folder on which a script under unshare can mount a disk.
+func smallDisk(t *testing.T) string {
 	disk := t.TempDir()
-	mount := `mount -t tmpfs -o size=256k none "$DISK"`
-	probe := exec.Command("unshare", "-rm", "sh", "-c", mount)
-	if probe.Env = append(os.Environ(), "DISK="+disk); probe.Run() != nil {
+	if exec.Command("unshare", "-rm", "mount", "-t", "tmpfs", "none", disk).Run() != nil {
 		t.Skip("needs a private mount namespace for a small disk")
 	}
+	return disk
+}
+
+func TestDiskTooSmall(t *testing.T) {
+	disk, mount := smallDisk(t), `mount -t tmpfs -o size=256k none "$DISK"`
 	run := command(t, "quantize", dense, filepath.Join(disk, "out")).with("DISK=" + disk)
 	if run.inShell(mount+`; "$@"; status=$?; ls -A "$DISK"; exit $status`, "unshare", "-rm").ends(1, "free"); run.stdout.Len() > 0 {
 		t.Errorf("left on the disk: %s", &run.stdout)
 	}
+}
+
+// The disk has room when the run starts, and is filled while the run is stopped.
+func TestDiskFillsUpMidway(t *testing.T) {
+	job, disk := newLongJob(t), smallDisk(t)
+	const script = `mount -t tmpfs -o size=8m none "$DISK" || exit
+		for try in $(seq 20); do
+			"$@" & run=$!
+			until [ -e "$DISK/.out.lowbit-partial/1.shard" ] || [ -e "$DISK/out" ]; do kill -0 $run || exit 3; done
+			kill -STOP $run; yes >"$DISK/filler" 2>/dev/null; kill -CONT $run
+			wait $run; status=$?
+			rm "$DISK/filler"
+			[ $status = 0 ] || break
+			rm -r "$DISK/out" # it finished first
+		done
+		[ $status = 1 ] && [ ! -e "$DISK/out" ] && "$@" && cp -R "$DISK/out" "$COPY"`
+	saved := freshPath(t)
+	job.slowly(filepath.Join(disk, "out")).with("DISK="+disk, "COPY="+saved).inShell(script, "unshare", "-rm").
+		ends(0, "no space left").prints("resumed")
+	holds(t, saved, job.want)
+}
+
+func TestLinkToAPipeIsNotReplaced(t *testing.T) {
+	pipe, alias := freshPath(t), freshPath(t)
+	check(t, exec.Command("mkfifo", pipe).Run())
+	check(t, os.Symlink(pipe, alias))
+	command(t, "quantize", dense, alias, "--force").ends(1, "neither a file nor a folder")
+	command(t, "compare", dense, dense, "--html", alias, "--force").ends(1, "not a regular file")
 }
 
 func TestResultThatCannotBeWritten(t *testing.T) {

@@ -101,6 +101,7 @@ func (a *app) rootCommand() *cobra.Command {
 		},
 	}
 	root.SetOut(a.stdout)
+	root.Flags().Bool("version", false, "print the version") // cobra's own would take -v
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print the result as JSON")
 	root.PersistentFlags().BoolVarP(&a.status.quiet, "quiet", "q", false, "print no progress, and no report after writing; warnings and errors remain")
 	root.AddCommand(a.quantizeCommand(), a.dequantizeCommand(), a.inspectCommand(), a.compareCommand(),
@@ -109,6 +110,13 @@ func (a *app) rootCommand() *cobra.Command {
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {
 		// Left alone, it answers an unknown shell with help text and status 0.
 		completion.RunE = func(*cobra.Command, []string) error { return usagef("need a shell: bash, zsh, fish or powershell") }
+	}
+	root.InitDefaultHelpCmd()
+	if help, _, err := root.Find([]string{"help"}); err == nil {
+		help.Args = func(_ *cobra.Command, topic []string) error { // likewise for an unknown command
+			_, _, err := root.Find(topic)
+			return err
+		}
 	}
 	return root
 }
@@ -147,7 +155,7 @@ func choose(flag, value string, choices []string) (string, error) {
 var devices = []string{"cpu", "cuda"}
 
 func (a *app) deviceFlag(command *cobra.Command) {
-	choiceFlag(command, &a.device, "device", "cpu", devices, "where to compute: cpu or cuda")
+	choiceFlag(command, &a.device, "device", "cpu", devices, "the `DEVICE` that computes: cpu or cuda")
 }
 
 func (a *app) onGPU() (bool, error) {
@@ -156,7 +164,7 @@ func (a *app) onGPU() (bool, error) {
 }
 
 func (a *app) threadsFlag(command *cobra.Command) {
-	command.Flags().IntVar(&a.threads, "threads", 0, "use at most `N` threads (default: every core)")
+	command.Flags().IntVar(&a.threads, "threads", 0, "use at most `N` threads (default: every core, up to 16)")
 }
 
 // print writes a result: value under --json, else what text writes.

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/internal/atomicfile"
 )
 
 func (a *app) compareCommand() *cobra.Command {
@@ -28,6 +29,9 @@ its config, or past --max-error.
 		Example: "  lowbit compare model model-fp8 --max-error 0.03 --html errors.html",
 		Args:    operands("A", "B"),
 		RunE: func(command *cobra.Command, args []string) error {
+			if command.Flags().Changed("html") && htmlPath == "" {
+				return usagef("--html is empty")
+			}
 			switch {
 			case !command.Flags().Changed("max-error"):
 				maxError = math.Inf(1)
@@ -44,14 +48,15 @@ its config, or past --max-error.
 	return command
 }
 
-func (a *app) compare(ctx context.Context, nameA, nameB string, maxError float64, htmlPath string) error {
-	if htmlPath != "" {
-		if err := checkPagePath(htmlPath, a.force); err != nil {
-			return suggestForce(err)
+func (a *app) compare(ctx context.Context, nameA, nameB string, maxError float64, htmlName string) (err error) {
+	var htmlPath string
+	if htmlName != "" {
+		if htmlPath, err = pagePath(htmlName, a.force, nameA, nameB); err != nil {
+			return suggestForce(fmt.Errorf("--html %s: %w", htmlName, err))
 		}
 	}
 	var result *checkpoint.Comparison
-	err := a.withModel(ctx, nameA, everything, func(modelA *checkpoint.Model) error {
+	err = a.withModel(ctx, nameA, everything, func(modelA *checkpoint.Model) error {
 		return a.withModel(ctx, nameB, everything, func(modelB *checkpoint.Model) (err error) {
 			options := checkpoint.CompareOptions{Threads: a.threads, Progress: a.status.progress("comparing")}
 			result, err = checkpoint.Compare(ctx, modelA, modelB, options)
@@ -68,7 +73,7 @@ func (a *app) compare(ctx context.Context, nameA, nameB string, maxError float64
 		}
 	})
 	if htmlPath != "" {
-		err = errors.Join(err, savePage(htmlPath, newHTMLPage(result, nameA, nameB)))
+		err = errors.Join(err, atomicfile.Write(htmlPath, newHTMLPage(result, nameA, nameB).render))
 	}
 	return errors.Join(err, faultsError(result.Faults), pastLimit(result.Tensors, maxError))
 }

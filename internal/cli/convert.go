@@ -54,11 +54,11 @@ func (a *app) quantizeCommand() *cobra.Command {
 		schemes = append(schemes, cobra.CompletionWithDesc(scheme.Name, scheme.Description))
 	}
 	flags := command.Flags()
-	choiceFlag(command, &options.Scheme, "scheme", "", schemes, "a `scheme` that 'lowbit schemes' lists (default: fp8, unless the layout or model needs another)")
+	choiceFlag(command, &options.Scheme, "scheme", "", schemes, "a `SCHEME` that 'lowbit schemes' lists (default: fp8, unless the layout or model needs another)")
 	choiceFlag(command, &options.Layout, "layout", "", checkpoint.Layouts(),
-		"the `layout` to write: "+strings.Join(checkpoint.Layouts(), ", ")+" (default: the first that fits)")
+		"the `LAYOUT` to write: "+strings.Join(checkpoint.Layouts(), ", ")+" (default: the first that fits)")
 	flags.IntVar(&options.GroupSize, "group-size", 0, "`N` weights share a scale, for int4 and int4-asym (default 128)")
-	choiceFlag(command, &scales, "scales", "minmax", rules, "the `rule` for scales: minmax, or search for the least squared error")
+	choiceFlag(command, &scales, "scales", "minmax", rules, "the `RULE` for scales: minmax, or search for the least squared error")
 	flags.StringArrayVar(&options.Skip, "skip", nil, "leave alone the layers that match `GLOB`; may be repeated")
 	flags.StringArrayVar(&options.Only, "only", nil, "quantize only the layers that match `GLOB`; may be repeated")
 	a.writeFlags(command)
@@ -91,14 +91,14 @@ func (a *app) dequantizeCommand() *cobra.Command {
 			})
 		},
 	}
-	choiceFlag(command, &name, "dtype", "", names, "the `format` to write: bf16, f16 or f32 (default: the model's own, else bf16)")
+	choiceFlag(command, &name, "dtype", "", names, "the `FORMAT` to write: bf16, f16 or f32 (default: the model's own, else bf16)")
 	a.writeFlags(command)
 	return command
 }
 
 func (a *app) writeFlags(command *cobra.Command) {
 	command.Flags().BoolVar(&a.dryRun, "dry-run", false, "show the plan and write nothing")
-	command.Flags().BoolVar(&a.force, "force", false, "replace DST, once the new one is complete")
+	command.Flags().BoolVar(&a.force, "force", false, "replace DST and all that it holds, once the new one is complete")
 	a.deviceFlag(command)
 	a.threadsFlag(command)
 }
@@ -138,7 +138,7 @@ func (a *app) carryOut(ctx context.Context, plan *checkpoint.Plan, dst string, o
 		if err := a.print(outline, func(p *page) { p.plan(outline, dst) }); err != nil {
 			return err
 		}
-		return plan.CheckDestination(dst, a.force)
+		return plan.CheckDestination(dst, options)
 	}
 	report, err := plan.Write(ctx, dst, options)
 	if err != nil {

@@ -17,7 +17,6 @@ import (
 	"strings"
 
 	"github.com/lowbit-go/lowbit/checkpoint"
-	"github.com/lowbit-go/lowbit/internal/atomicfile"
 )
 
 var (
@@ -131,38 +130,47 @@ func (page htmlPage) render(out io.Writer) error {
 	})
 }
 
-// checkPagePath runs before the comparison, which can be long. It keeps a slip
-// such as "--html model/config.json" from costing a file.
-func checkPagePath(path string, force bool) error {
-	stat, err := os.Stat(path)
+// pagePath returns the file that --html names, with links followed. It runs
+// before the comparison, which can be long, and keeps a slip such as
+// "--html model/config.json" from costing a file.
+func pagePath(name string, force bool, sources ...string) (string, error) {
+	stat, err := os.Stat(name)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		if _, err := os.Stat(filepath.Dir(path)); err != nil {
-			return fmt.Errorf("--html %s: %w", path, err)
-		}
-		return nil
+		_, err = os.Stat(filepath.Dir(name))
+		return name, err
 	case err != nil:
-		return err
+		return "", err
 	case !stat.Mode().IsRegular():
-		return fmt.Errorf("--html %s: not a regular file", path)
-	case force || stat.Size() == 0:
-		return nil
+		return "", errors.New("not a regular file")
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return err
+	switch earlier, err := isPage(name); {
+	case err != nil:
+		return "", err
+	case earlier:
+	case slices.ContainsFunc(sources, func(source string) bool { return hasFile(source, stat) }):
+		return "", errors.New("it belongs to a source, which is never changed")
+	case !force && stat.Size() > 0:
+		return "", fmt.Errorf("%w, and is not a page that lowbit wrote", fs.ErrExist)
 	}
-	start, err := io.ReadAll(io.LimitReader(file, 512))
-	if err == nil && !bytes.Contains(start, []byte(pageMark)) {
-		err = fmt.Errorf("--html %s: %w, and is not a page that lowbit wrote", path, fs.ErrExist)
-	}
-	return errors.Join(err, file.Close())
+	return filepath.EvalSymlinks(name)
 }
 
-func savePage(path string, page htmlPage) error {
-	var text bytes.Buffer
-	if err := page.render(&text); err != nil {
-		return err
+func isPage(path string) (bool, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return false, err
 	}
-	return atomicfile.Replace(path, func(fresh string) error { return os.WriteFile(fresh, text.Bytes(), 0o666) })
+	start, err := io.ReadAll(io.LimitReader(file, 512))
+	return bytes.Contains(start, []byte(pageMark)), errors.Join(err, file.Close())
+}
+
+// hasFile reports whether file is source, or is in that folder under any name.
+func hasFile(source string, file fs.FileInfo) bool {
+	isFile := func(name string) bool {
+		stat, err := os.Stat(filepath.Join(source, name))
+		return err == nil && os.SameFile(stat, file)
+	}
+	entries, _ := os.ReadDir(source) // a file has none
+	return isFile("") || slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return isFile(entry.Name()) })
 }

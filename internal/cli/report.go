@@ -121,7 +121,7 @@ func (p *page) report(report *checkpoint.Report, dst string) {
 	if report.Sampled {
 		heading += " (estimated)"
 	}
-	p.table([]string{"Worst tensors", heading}, rowsOf(first(report.Errors, 3), func(e checkpoint.RoundingError) []string {
+	p.table([]string{"Worst tensors", heading}, rowsOf(first(report.RoundingErrors, 3), func(e checkpoint.RoundingError) []string {
 		return []string{e.Name, errorText(e.Relative)}
 	}))
 }

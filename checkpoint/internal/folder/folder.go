@@ -50,6 +50,7 @@ type Folder struct {
 	IndexMetadata *jsondoc.Object
 	Config        *jsondoc.Object // nil if there is none
 	ModelOpt      *jsondoc.Object // nil if there is none
+	ConfigPaths   []string        // of those two
 	Tensors       []*weight.Tensor
 	Warnings      []string
 
@@ -138,6 +139,9 @@ func (f *Folder) openFile() error {
 	if err := f.openShards(filepath.Dir(f.Path), []string{name}, nil); err != nil {
 		return err
 	}
+	if match := numbered.FindStringSubmatch(name); match != nil && strings.TrimLeft(match[2], "0") != "1" {
+		f.warnf("%s is only one shard of a model; give the folder, so that fused layers in other shards are seen", name)
+	}
 	if folderMember.MatchString(name) {
 		if err := f.readConfigs(filepath.Dir(f.Path)); err != nil {
 			return err
@@ -171,17 +175,18 @@ func (f *Folder) openFolder() error {
 }
 
 func (f *Folder) readConfigs(dir string) (err error) {
-	if f.Config, err = readConfig(filepath.Join(dir, ConfigName)); err != nil {
+	if f.Config, err = f.readConfig(filepath.Join(dir, ConfigName)); err != nil {
 		return err
 	}
-	f.ModelOpt, err = readConfig(filepath.Join(dir, ModelOptName))
+	f.ModelOpt, err = f.readConfig(filepath.Join(dir, ModelOptName))
 	return err
 }
 
-func readConfig(path string) (config *jsondoc.Object, err error) {
+func (f *Folder) readConfig(path string) (config *jsondoc.Object, err error) {
 	if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
 		return config, nil
 	}
+	f.ConfigPaths = append(f.ConfigPaths, path)
 	data, err := jsondoc.ReadFile(path, ConfigLimits)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, explainMissing(path, err)

@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 )
 
 // Target is where a checkpoint is to appear.
@@ -71,11 +73,36 @@ func contains(outer, path string) bool {
 	}
 }
 
-// holds reports whether replacing outer would take away path, or what it links to.
+// holds reports whether replacing outer would take away path, a link on the way
+// to it, or what it links to.
 func holds(outer, path string) bool {
-	link, linkErr := resolve(path)
-	file, fileErr := follow(path)
-	return linkErr == nil && contains(outer, link) || fileErr == nil && contains(outer, file)
+	for _, form := range []func(string) (string, error){filepath.Abs, resolve, follow} {
+		if inner, err := form(path); err == nil && contains(outer, inner) {
+			return true
+		}
+	}
+	return false
+}
+
+// keepsake names something in a folder which shows that the folder is more than
+// an earlier checkpoint, or returns "".
+func keepsake(dir string) string {
+	if exists(filepath.Join(dir, ".git")) {
+		return "a git repository"
+	}
+	weightsIn := func(dir string) (entries []fs.DirEntry, found bool) {
+		entries, _ = os.ReadDir(dir)
+		return entries, slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return strings.HasSuffix(e.Name(), ".safetensors") })
+	}
+	entries, isModel := weightsIn(dir)
+	for i := 0; i < len(entries) && !isModel; i++ {
+		if entry := entries[i]; entry.IsDir() {
+			if _, found := weightsIn(filepath.Join(dir, entry.Name())); found {
+				return "the model " + entry.Name()
+			}
+		}
+	}
+	return ""
 }
 
 // workFolder returns the hidden folder beside dst in which it is put together.
@@ -104,24 +131,47 @@ func (t *Target) Check() (string, error) {
 	if contains(t.Source, dst) {
 		return "", fmt.Errorf("the destination %s lies within the source %s, which is never changed", t.Path, t.Source)
 	}
-	stat, err := os.Lstat(dst)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return dst, nil
-	case err != nil:
+	if t.IsFile && trimSeparators(t.Path) != t.Path {
+		return "", t.errFolder()
+	}
+	if err := t.checkReplacing(dst); err != nil {
 		return "", err
-	case stat.IsDir() && t.IsFile:
-		return "", fmt.Errorf("the destination %s is a folder, but a file gives a file; name one", t.Path)
-	case !stat.IsDir() && !stat.Mode().IsRegular() && stat.Mode()&fs.ModeSymlink == 0:
-		return "", fmt.Errorf("the destination %s is neither a file nor a folder", t.Path)
-	case !t.Force:
-		return "", t.errExists()
-	case stat.IsDir() && holds(dst, "."):
-		return "", fmt.Errorf("the destination %s is or contains the current folder, so it is not replaced", t.Path)
-	case stat.IsDir() && isMountPoint(dst):
-		return "", fmt.Errorf("the destination %s is a mount point, which cannot be replaced; name a folder within it", t.Path)
 	}
 	return dst, nil
+}
+
+// checkReplacing returns why whatever is at dst must stay.
+func (t *Target) checkReplacing(dst string) error {
+	stat, err := os.Lstat(dst)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if linked, err := os.Stat(dst); err == nil && !linked.IsDir() && !linked.Mode().IsRegular() {
+		return fmt.Errorf("the destination %s is neither a file nor a folder", t.Path)
+	}
+	if stat.IsDir() {
+		switch found := keepsake(dst); {
+		case t.IsFile:
+			return t.errFolder()
+		case holds(dst, "."):
+			return fmt.Errorf("the destination %s is or contains the current folder, so it is not replaced", t.Path)
+		case isMountPoint(dst):
+			return fmt.Errorf("the destination %s is a mount point, which cannot be replaced; name a folder within it", t.Path)
+		case found != "":
+			return fmt.Errorf("the destination %s holds %s, which replacing it would delete; name a folder within it, or remove it first", t.Path, found)
+		}
+	}
+	if !t.Force {
+		return t.errExists()
+	}
+	return nil
+}
+
+func (t *Target) errFolder() error {
+	return fmt.Errorf("the destination %s is a folder, but a file gives a file; name one", t.Path)
 }
 
 func (t *Target) errExists() error {

@@ -4,6 +4,7 @@
 // The work is done in a hidden folder beside the destination:
 //
 //	lock          held by the run that owns the folder
+//	owner         a mark of that run, which shows if the folder was removed or taken over
 //	plan          the fingerprint of the source and the settings
 //	N.shard       shard N, perhaps unfinished
 //	N.done        the stamp of a finished shard, then the caller's note
@@ -13,6 +14,8 @@ package stage
 
 import (
 	"bytes"
+	"cmp"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -30,6 +33,7 @@ type Stage struct {
 	target   *Target
 	dst, dir string
 	lock     *os.File
+	mark     string // in the file owner, once written
 }
 
 // Begin takes the work folder for a target. Shards left by a run with another
@@ -92,11 +96,29 @@ func (s *Stage) prepare(fingerprint string) error {
 	if _, err := s.target.Check(); err != nil { // another run may have finished meanwhile
 		return err
 	}
+	// A run that still works here must find out before any of its files goes.
+	if err := os.RemoveAll(s.path("owner")); err != nil {
+		return err
+	}
 	previous, _ := os.ReadFile(s.path("plan"))
 	if err := s.sweep(string(previous) == fingerprint); err != nil {
 		return err
 	}
+	mark := rand.Text()
+	if err := os.WriteFile(s.path("owner"), []byte(mark), 0o666); err != nil {
+		return err
+	}
+	s.mark = mark
 	return os.WriteFile(s.path("plan"), []byte(fingerprint), 0o666)
+}
+
+// checkOwner fails if the folder was removed during the run, or if a second run
+// moved in on a file system that has no locks.
+func (s *Stage) checkOwner() error {
+	if mark, _ := os.ReadFile(s.path("owner")); s.mark != "" && string(mark) != s.mark {
+		return fmt.Errorf("%s was removed, or taken over by another run", s.dir)
+	}
+	return nil
 }
 
 func exists(path string) bool {
@@ -122,6 +144,9 @@ func (s *Stage) sweep(keepFinished bool) error {
 // Close gives up the work folder. It is removed unless keepFinished is set and
 // it holds finished shards.
 func (s *Stage) Close(keepFinished bool) error {
+	if s.checkOwner() != nil {
+		return s.lock.Close()
+	}
 	err := s.sweep(keepFinished && s.HasFinished())
 	// Removing the lock while holding it keeps others out; Windows does not allow that.
 	stuck := os.Remove(s.path("lock")) != nil
@@ -162,6 +187,9 @@ func (s *Stage) Finished(i int) (note []byte, ok bool) {
 
 // WriteShard has write fill shard i, and records it as finished with a note.
 func (s *Stage) WriteShard(i int, write func(*os.File) (note []byte, err error)) error {
+	if err := s.checkOwner(); err != nil {
+		return err
+	}
 	if err := errors.Join(os.RemoveAll(s.done(i)), os.RemoveAll(s.shard(i))); err != nil {
 		return err
 	}
@@ -173,7 +201,7 @@ func (s *Stage) WriteShard(i int, write func(*os.File) (note []byte, err error))
 		return err
 	}
 	stamp, err := Stamp(s.shard(i))
-	if err != nil {
+	if err := cmp.Or(s.checkOwner(), err); err != nil {
 		return err
 	}
 	return os.WriteFile(s.done(i), append([]byte(stamp+"\n"), note...), 0o666)
@@ -204,6 +232,9 @@ func (s *Stage) Add(name string, content io.Reader) error {
 
 // Commit names the finished shards and publishes the checkpoint.
 func (s *Stage) Commit(shards []string) error {
+	if err := s.checkOwner(); err != nil {
+		return err
+	}
 	out := s.shard(0)
 	if !s.target.IsFile {
 		out = s.path("out")
@@ -217,6 +248,12 @@ func (s *Stage) Commit(shards []string) error {
 			}
 		}
 		syncFolder(out)
+	}
+	if old, err := os.Lstat(s.dst); err == nil && old.IsDir() != s.target.IsFile && old.Mode()&fs.ModeSymlink == 0 {
+		// What was private stays so. The owner keeps full access, for tidying up after a failure.
+		if own, err := os.Stat(out); err == nil {
+			_ = os.Chmod(out, own.Mode()&^0o077|old.Mode()&0o077) // not every file system has permissions
+		}
 	}
 	if err := s.publish(out); err != nil {
 		return err
