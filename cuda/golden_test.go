@@ -6,7 +6,6 @@ import (
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/golden"
 	"github.com/lowbit-go/lowbit/internal/recipe"
-	"github.com/lowbit-go/lowbit/internal/shapes"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -31,15 +30,7 @@ func TestGoldenQuantize(t *testing.T) {
 		r, x := recipeOf(t, c), closeLater(t, must(s.UploadDense(c.Input(t, "x"))))
 		q := closeLater(t, must(s.device.NewTensor(r, 0, x.DType(), x.Shape()...)))
 		check(t, s.Quantize(q, x))
-		data := must(s.DownloadTensor(q)).Parts().Rowwise
-		c.Check(t, "scale", data.Scales.Bytes(), data.Scales.DType())
-		c.Check(t, "codes", data.Codes.Bytes(), r.Element())
-		if c.Has("global") {
-			c.Check(t, "global", shapes.AsBytes([]float32{data.Global}), dtype.F32)
-		}
-		if c.Has("zero_point") {
-			c.Check(t, "zero_point", data.ZeroPoints.Bytes(), dtype.Uint8)
-		}
+		c.CheckQuantized(t, must(s.DownloadTensor(q)))
 		if c.Has("dequant") {
 			checkDequantized(t, s, c, q)
 		}
@@ -48,45 +39,28 @@ func TestGoldenQuantize(t *testing.T) {
 
 func TestGoldenDequantize(t *testing.T) {
 	eachGolden(t, func(t *testing.T, s *Stream, c golden.Case) {
-		want := c.Want(t, "dequant")
-		host := must(quant.FromParts(quant.Parts{
-			Shape: want.Shape(), DType: want.DType(), Recipe: recipeOf(t, c),
-			Rowwise: quant.Data{Codes: c.Input(t, "codes"), Scales: c.Input(t, "scale")},
-		}))
-		checkDequantized(t, s, c, closeLater(t, must(s.UploadTensor(host))))
+		checkDequantized(t, s, c, closeLater(t, must(s.UploadTensor(c.QuantizedInput(t, recipeOf(t, c))))))
 	}, "dequantize", "deepep_cast_back")
 }
 
 func TestGoldenDelayed(t *testing.T) {
 	eachGolden(t, func(t *testing.T, s *Stream, c golden.Case) {
-		var params struct {
-			Elem       dtype.Type
-			HistoryLen int `json:"history_len"`
-			Algo       string
-			Margin     int
-		}
-		c.Decode(t, &params)
-		state := closeLater(t, must(s.NewDelayed(quant.DelayedConfig{
-			Element: params.Elem, History: params.HistoryLen, Margin: params.Margin, MostRecent: params.Algo == "most_recent",
-		})))
+		state := closeLater(t, must(s.NewDelayed(c.DelayedConfig(t))))
 		var steps []*Tensor
-		var codes, scales, history, multipliers []byte
+		var histories, multipliers []float32
 		for step, all := 0, c.Input(t, "x"); step < all.Shape()[0]; step++ {
 			x := closeLater(t, must(s.UploadDense(must(all.Slice(0, step, step+1)))))
 			steps = append(steps, closeLater(t, must(s.device.NewTensor(state.Recipe(), 0, x.DType(), x.Shape()...))))
 			check(t, s.QuantizeWith(steps[step], x, State{Delayed: state}))
 			check(t, s.UpdateDelayed(state))
-			history = append(history, download(s, state.History().Buffer())...)
-			multipliers = append(multipliers, download(s, state.Multiplier().Buffer())...)
+			histories = append(histories, golden.Values[float32](t, must(s.DownloadDense(state.History())))...)
+			multipliers = append(multipliers, golden.Values[float32](t, must(s.DownloadDense(state.Multiplier())))...)
 		}
-		for _, q := range steps { // read last: earlier tensors must keep their own scale
-			data := must(q.Data(quant.Rowwise))
-			codes, scales = append(codes, download(s, data.Codes)...), append(scales, download(s, data.Scales)...)
+		var downloaded []*quant.Tensor
+		for _, q := range steps {
+			downloaded = append(downloaded, must(s.DownloadTensor(q)))
 		}
-		c.Check(t, "codes", codes, params.Elem)
-		c.Check(t, "scale", scales, dtype.F32)
-		c.Check(t, "history", history, dtype.F32)
-		c.Check(t, "next_multiplier", multipliers, dtype.F32)
+		c.CheckDelayed(t, downloaded, histories, multipliers)
 	}, "delayed")
 }
 

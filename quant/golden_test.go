@@ -1,14 +1,11 @@
 package quant_test
 
 import (
-	"slices"
 	"testing"
 
-	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/golden"
 	"github.com/lowbit-go/lowbit/internal/isa/isatest"
 	"github.com/lowbit-go/lowbit/internal/recipe"
-	"github.com/lowbit-go/lowbit/internal/shapes"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -84,22 +81,8 @@ func checkDequantized(t *testing.T, c golden.Case, q *quant.Tensor) {
 
 func TestGoldenQuantize(t *testing.T) {
 	eachGolden(t, "quantize", func(t *testing.T, c golden.Case) {
-		r := publicRecipe(t, c)
-		q := must(quant.Quantize(c.Input(t, "x"), r))
-		data := q.Parts().Rowwise
-		scales := data.Scales.Bytes()
-		want := c.Want(t, "scale")
-		if !slices.Equal(data.Scales.Shape(), want.Shape()) || !slices.Equal(data.Codes.Shape(), c.Want(t, "codes").Shape()) {
-			t.Errorf("got codes %v and scales %v, want %v and %v", data.Codes, data.Scales, c.Want(t, "codes"), want)
-		}
-		c.Check(t, "scale", scales, data.Scales.DType())
-		c.Check(t, "codes", data.Codes.Bytes(), r.Element())
-		if c.Has("global") {
-			c.Check(t, "global", shapes.AsBytes([]float32{data.Global}), dtype.F32)
-		}
-		if c.Has("zero_point") {
-			c.Check(t, "zero_point", data.ZeroPoints.Bytes(), dtype.Uint8)
-		}
+		q := must(quant.Quantize(c.Input(t, "x"), publicRecipe(t, c)))
+		c.CheckQuantized(t, q)
 		if c.Has("dequant") {
 			checkDequantized(t, c, q)
 		}
@@ -107,11 +90,7 @@ func TestGoldenQuantize(t *testing.T) {
 }
 
 func checkFromParts(t *testing.T, c golden.Case) {
-	want := c.Want(t, "dequant")
-	checkDequantized(t, c, must(quant.FromParts(quant.Parts{
-		Shape: want.Shape(), DType: want.DType(), Recipe: publicRecipe(t, c),
-		Rowwise: quant.Data{Codes: c.Input(t, "codes"), Scales: c.Input(t, "scale")},
-	})))
+	checkDequantized(t, c, c.QuantizedInput(t, publicRecipe(t, c)))
 }
 
 func TestGoldenDequantize(t *testing.T) { eachGolden(t, "dequantize", checkFromParts) }
@@ -120,32 +99,14 @@ func TestGoldenDeepEPCastBack(t *testing.T) { eachGolden(t, "deepep_cast_back", 
 
 func TestGoldenDelayed(t *testing.T) {
 	eachGolden(t, "delayed", func(t *testing.T, c golden.Case) {
-		var params struct {
-			Elem       dtype.Type
-			HistoryLen int `json:"history_len"`
-			Algo       string
-			Margin     int
-		}
-		c.Decode(t, &params)
-		state := must(quant.NewDelayed(quant.DelayedConfig{
-			Element: params.Elem, History: params.HistoryLen, Margin: params.Margin, MostRecent: params.Algo == "most_recent",
-		}))
-		x := c.Input(t, "x")
-		var steps []quant.Data
-		var history, multipliers []float32
+		state, x := must(quant.NewDelayed(c.DelayedConfig(t))), c.Input(t, "x")
+		var steps []*quant.Tensor
+		var histories, multipliers []float32
 		for step := range x.Shape()[0] {
-			q := must(quant.Quantizer{Delayed: state}.Quantize(must(x.Slice(0, step, step+1))))
+			steps = append(steps, must(quant.Quantizer{Delayed: state}.Quantize(must(x.Slice(0, step, step+1)))))
 			state.Update()
-			steps = append(steps, q.Parts().Rowwise)
-			history, multipliers = append(history, state.History()...), append(multipliers, state.Multiplier())
+			histories, multipliers = append(histories, state.History()...), append(multipliers, state.Multiplier())
 		}
-		var codes, scales []byte // read last: earlier tensors must keep their own scale
-		for _, step := range steps {
-			codes, scales = append(codes, step.Codes.Bytes()...), append(scales, step.Scales.Bytes()...)
-		}
-		c.Check(t, "codes", codes, params.Elem)
-		c.Check(t, "scale", scales, dtype.F32)
-		c.Check(t, "history", shapes.AsBytes(history), dtype.F32)
-		c.Check(t, "next_multiplier", shapes.AsBytes(multipliers), dtype.F32)
+		c.CheckDelayed(t, steps, histories, multipliers)
 	})
 }
