@@ -1,6 +1,7 @@
 package quant_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"log"
 	"os"
@@ -102,4 +103,12 @@ func ExampleSave() {
 	loaded, err := quant.Load(path)
 	fmt.Println(loaded["weight"], loaded["weight"].Usage(), err)
 	// Output: f32[64 64] as mxfp8(e4m3fn, 1x32) rowwise|columnwise <nil>
+}
+
+// A recipe can be a setting in a JSON file.
+func ExampleRecipe_UnmarshalJSON() {
+	var config struct{ Weights, Activations quant.Recipe }
+	err := json.Unmarshal([]byte(`{"Weights": "nvfp4", "Activations": "fp8"}`), &config)
+	fmt.Println(config.Weights, config.Activations, err)
+	// Output: nvfp4(e2m1, 1x16) fp8(e4m3fn, per row) <nil>
 }

@@ -1,10 +1,11 @@
 package quant
 
 import (
-	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"slices"
@@ -23,6 +24,8 @@ const (
 	fileVersion = "1"
 	versionKey  = "lowbit.version"
 	entriesKey  = "lowbit.tensors"
+
+	historySuffix = ".delayed.history"
 )
 
 // entry describes one Tensor in a file's metadata.
@@ -56,7 +59,8 @@ func (d *Data) each(name string, side int, yield func(key string, plane **tensor
 
 // Save writes tensors to a safetensors file, with their recipes, quantizers and
 // delayed-scaling state; only the thread count is left out. The file appears
-// whole or not at all. Later releases will be able to Load it.
+// whole or not at all. Later releases will be able to Load it. Its header may
+// take 64 MiB, which is some 80,000 tensors.
 func Save(path string, tensors map[string]*Tensor) error {
 	entries, planes, states := map[string]entry{}, map[string]*tensor.Dense{}, map[*Delayed]*delayedEntry{}
 	for _, name := range slices.Sorted(maps.Keys(tensors)) {
@@ -80,7 +84,7 @@ func Save(path string, tensors map[string]*Tensor) error {
 			})
 		}
 		if d := t.quantizer.Delayed; d != nil && states[d] == nil {
-			key := name + ".delayed.history"
+			key := name + historySuffix
 			states[d], planes[key] = d.describe(key)
 		}
 		entries[name] = entry{
@@ -89,10 +93,14 @@ func Save(path string, tensors map[string]*Tensor) error {
 		}
 	}
 	text, err := json.Marshal(entries)
+	metadata := map[string]string{versionKey: fileVersion, entriesKey: string(text)}
+	if err == nil {
+		err = cmp.Or(checkEntries(metadata[entriesKey]), checkPlannedHeader(planes, metadata))
+	}
 	if err != nil {
 		return fmt.Errorf("quant: cannot save to %s: %w", path, err)
 	}
-	return safetensors.Save(path, planes, map[string]string{versionKey: fileVersion, entriesKey: string(text)})
+	return safetensors.Save(path, planes, metadata)
 }
 
 func (d *Delayed) describe(key string) (*delayedEntry, *tensor.Dense) {
@@ -103,8 +111,12 @@ func (d *Delayed) describe(key string) (*delayedEntry, *tensor.Dense) {
 }
 
 // Load reads a file that Save wrote. The tensors own their memory. Those that
-// shared a Delayed share one again.
+// shared a Delayed share one again. A file past the limits in docs/tensors.md
+// is refused before any tensor is read.
 func Load(path string) (map[string]*Tensor, error) {
+	if err := checkStoredHeader(path); err != nil {
+		return nil, fmt.Errorf("quant: cannot load %s: %w", path, err)
+	}
 	file, err := safetensors.Open(path)
 	if err != nil {
 		return nil, err
@@ -129,7 +141,10 @@ func (l *loader) all() (map[string]*Tensor, error) {
 	case !marked:
 		return nil, errors.New("quant.Save did not write it; open a model with package checkpoint, or any file with package safetensors")
 	case version != fileVersion:
-		return nil, fmt.Errorf("its format version is %q, and this release reads up to %s", version, fileVersion)
+		return nil, fmt.Errorf("its format version is %.20q, and this release reads up to %s", version, fileVersion)
+	}
+	if err := cmp.Or(checkEntries(metadata[entriesKey]), checkHistories(l.file.Tensors())); err != nil {
+		return nil, err
 	}
 	// Entries are decoded one by one, so that a damaged file fails before it takes much memory.
 	decoder := json.NewDecoder(strings.NewReader(metadata[entriesKey]))
@@ -147,29 +162,25 @@ func (l *loader) all() (map[string]*Tensor, error) {
 			return nil, fmt.Errorf("tensor %q: %w", name, err)
 		}
 	}
+	_, err := decoder.Token()
+	if _, after := decoder.Token(); err != nil || !errors.Is(after, io.EOF) {
+		return nil, fmt.Errorf("its metadata %q does not end with the brace that closes it", entriesKey)
+	}
 	for _, info := range l.file.Tensors() {
 		if !l.read[info.Name] {
-			return nil, fmt.Errorf("%q belongs to no tensor in its metadata", info.Name)
+			return nil, fmt.Errorf("%.200q belongs to no tensor in its metadata", info.Name)
 		}
 	}
 	return tensors, nil
 }
-
-// maxEntry is many times the size of any entry that Save writes.
-const maxEntry = 1 << 16
 
 func (l *loader) next(name string, decoder *json.Decoder) (*Tensor, error) {
 	var text json.RawMessage
 	if err := decoder.Decode(&text); err != nil {
 		return nil, err
 	}
-	if len(text) > maxEntry {
-		return nil, fmt.Errorf("its description has %d bytes, above the limit of %d", len(text), maxEntry)
-	}
 	var e entry
-	strict := json.NewDecoder(bytes.NewReader(text))
-	strict.DisallowUnknownFields()
-	if err := strict.Decode(&e); err != nil {
+	if err := decodeStrictly(text, &e); err != nil {
 		return nil, err
 	}
 	t, err := l.tensor(name, &e)
@@ -241,6 +252,9 @@ func (l *loader) quantizer(e *entry) (z Quantizer, err error) {
 }
 
 func (l *loader) restore(s *delayedEntry) (*Delayed, error) {
+	if !strings.HasSuffix(s.History, historySuffix) {
+		return nil, fmt.Errorf("the delayed-scaling history is named %q, need a name that ends with %s", s.History, historySuffix)
+	}
 	history, err := l.plane(s.History)
 	if err != nil {
 		return nil, err

@@ -94,7 +94,12 @@ func TestVersion1FileStillLoads(t *testing.T) {
 
 // rewritten loads the version 1 file after a change.
 func rewritten(t *testing.T, change func(planes map[string]*tensor.Dense, metadata map[string]string)) error {
-	file := must(safetensors.Open(version1File))
+	return failure(quant.Load(rewrite(t, version1File, change)))
+}
+
+// rewrite returns the path of a changed copy of a file.
+func rewrite(t *testing.T, source string, change func(planes map[string]*tensor.Dense, metadata map[string]string)) string {
+	file := must(safetensors.Open(source))
 	defer file.Close()
 	planes, metadata := map[string]*tensor.Dense{}, file.Metadata()
 	for _, info := range file.Tensors() {
@@ -103,7 +108,7 @@ func rewritten(t *testing.T, change func(planes map[string]*tensor.Dense, metada
 	change(planes, metadata)
 	path := filepath.Join(t.TempDir(), "changed.safetensors")
 	check(t, safetensors.Save(path, planes, metadata))
-	return failure(quant.Load(path))
+	return path
 }
 
 func TestDamagedFilesAreRefused(t *testing.T) {
@@ -128,6 +133,9 @@ func TestDamagedFilesAreRefused(t *testing.T) {
 		"not a JSON object":            set("lowbit.tensors", "[]"),
 		"belongs to no tensor":         set("lowbit.tensors", "{}"),
 		"above the limit":              edit(`"shape":[`, `"shape":[`+strings.Repeat("1,", 40_000)),
+		"does not end with the brace":  set("lowbit.tensors", "{"),
+		"brace that closes it":         set("lowbit.tensors", "{}{}"),
+		"need a name that ends with":   edit(`first.delayed.history"`, `first.rowwise.scales"`),
 		`unknown field "dither"`:       edit(`"rule":`, `"dither":true,"rule":`),
 		`unknown scale rule "a/N"`:     edit(`"a/M"`, `"a/N"`),
 		"the codes are uint8[4 40]":    edit(`[2,2,40]`, `[2,2,41]`),

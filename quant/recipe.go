@@ -10,11 +10,11 @@ import (
 
 // Recipe is an element format, a block shape, a scale format and a rule for
 // the scales. It is a value that never changes and can be compared with ==.
-// The zero Recipe is not usable.
+// The zero Recipe is not usable. In JSON it is an object, or a preset's name.
 type Recipe recipe.Sealed
 
 // Block is the rectangle of elements that share a scale. A side of 0 is the
-// whole axis: Block{1, 0} is a row and Block{} the tensor.
+// whole axis: Block{Rows: 1} is a row and Block{} the tensor.
 type Block struct{ Rows, Cols int }
 
 var errZeroRecipe = errors.New("the recipe is the zero Recipe; use one such as quant.FP8()")
