@@ -36,7 +36,7 @@ func (s *Stream) NewDelayed(config quant.DelayedConfig) (*Delayed, error) {
 		if d.buffer, err = s.device.alloc(t, len(initial)); err != nil {
 			return err
 		}
-		return s.finish(t, s.upload(t, &d.buffer, initial))
+		return s.finish(t, initial, s.upload(t, &d.buffer, initial))
 	})
 	if err != nil {
 		return nil, errors.Join(failed("allocate a delayed-scaling state", err), d.Close())

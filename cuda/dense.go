@@ -135,7 +135,7 @@ func (s *Stream) DownloadDense(src *Dense) (*tensor.Dense, error) {
 		if host, err = tensor.New(src.dtype, src.shape...); err != nil {
 			return err
 		}
-		return s.finish(t, s.download(t, host.Bytes(), &src.buffer))
+		return s.finish(t, host, s.download(t, host.Bytes(), &src.buffer))
 	})
 	if err != nil {
 		return nil, failed("download", err)

@@ -55,6 +55,7 @@ type Device struct {
 	index   int
 	context driver.Context
 	target  kernels.Target
+	offload Offload
 
 	// lifetime is held for reading during every call and for writing by every
 	// Close, so nothing is freed between its check and its use.
@@ -86,10 +87,12 @@ func Open(index int) (*Device, error) {
 		return nil, unavailable(err)
 	}
 	version, _ := driver.Load() // it is loaded
-	return &Device{
+	d := &Device{
 		info: info, index: index, context: context, target: kernels.NewTarget(devices[index].Capability, version), open: true,
 		owned: map[*resource]struct{}{}, pinned: map[*resource][]byte{}, kernels: map[kernels.Variant]*compiled{},
-	}, nil
+	}
+	d.offload.device = d
+	return d, nil
 }
 
 // Info describes the device.

@@ -285,3 +285,13 @@ func TestOffloadEqualsTheCPU(t *testing.T) {
 		return nil
 	})
 }
+
+func TestEachConversionReusesTheLanesOfTheLast(t *testing.T) {
+	d, x := ownDevice(t), gaussian(1, dtype.BF16, 4, 64)
+	data := must(quant.Quantize(x, quant.FP8())).Parts().Rowwise
+	check(t, d.Offload().Quantize(&data, x, quant.FP8()))
+	held := len(d.owned)
+	if check(t, d.Offload().Quantize(&data, x, quant.FP8())); len(d.owned) != held {
+		t.Errorf("the device holds %d streams and buffers, and held %d", len(d.owned), held)
+	}
+}

@@ -3,6 +3,7 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
 
 	"github.com/lowbit-go/lowbit/internal/engine"
@@ -30,13 +31,23 @@ type lane struct {
 	memory arena
 }
 
-// Offload returns a new Offload on the device.
-func (d *Device) Offload() *Offload { return &Offload{device: d} }
+// Offload returns the device's one Offload, so that each conversion reuses the memory of the last.
+func (d *Device) Offload() *Offload {
+	if d == nil {
+		return nil
+	}
+	return &d.offload
+}
+
+var errNoOffload = errors.New("the device is nil, or the Offload did not come from one")
 
 // Alloc returns pinned memory, which the other methods move fastest, and a
 // function that frees it. An error in freeing is a fault of the device, which
 // every other call reports too.
 func (o *Offload) Alloc(size int) (memory []byte, free func(), err error) {
+	if o == nil {
+		return nil, nil, failed("pin memory", errNoOffload)
+	}
 	pinned, err := o.device.AllocPinned(size)
 	if err != nil {
 		return nil, nil, err
@@ -45,7 +56,7 @@ func (o *Offload) Alloc(size int) (memory []byte, free func(), err error) {
 }
 
 // Quantize fills the planes of dst, which have the sizes and the scale format
-// that the recipe gives for x, and sets its Global.
+// that the recipe gives for x, and sets its Global. After [quant.ErrNotFinite] they are undefined.
 func (o *Offload) Quantize(dst *quant.Data, x *tensor.Dense, r quant.Recipe) error {
 	return failed("quantize", o.run(dst, x, r, func(t *driver.Thread, s *Stream, q *Tensor, dense *Dense) error {
 		if want := q.sides[0].spec.ScaleType(q.dtype); q.sides[0].scaleType != want {
@@ -56,8 +67,9 @@ func (o *Offload) Quantize(dst *quant.Data, x *tensor.Dense, r quant.Recipe) err
 			err = s.quantize(t, q, dense, State{})
 		}
 		if err != nil {
-			return s.finish(t, err)
+			return s.finish(t, x, err)
 		}
+		defer runtime.KeepAlive(x) // downloadSide waits for the upload too
 		dst.Global = 0
 		return s.downloadSide(t, dst, q, 0)
 	}))
@@ -73,7 +85,7 @@ func (o *Offload) Dequantize(dst *tensor.Dense, src *quant.Data, r quant.Recipe)
 		if err == nil {
 			err = s.download(t, dst.Bytes(), &dense.buffer)
 		}
-		return s.finish(t, err)
+		return s.finish(t, []any{dst, src}, err)
 	}))
 }
 
@@ -126,6 +138,9 @@ func describeHost(data *quant.Data, x *tensor.Dense, r quant.Recipe) (*Tensor, e
 }
 
 func (o *Offload) take() (*lane, error) {
+	if o == nil {
+		return nil, errNoOffload
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if last := len(o.idle) - 1; last >= 0 {

@@ -3,7 +3,9 @@ package cuda
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"sync"
+	"unsafe"
 
 	"github.com/lowbit-go/lowbit/internal/gpu/driver"
 )
@@ -137,8 +139,10 @@ func (s *Stream) download(t *driver.Thread, dst []byte, src *Buffer) error {
 	return t.Download(dst, src.address, s.handle)
 }
 
-// finish waits even after an error, since copies that did start use the caller's memory.
-func (s *Stream) finish(t *driver.Thread, err error) error {
+// finish waits even after an error, since copies that did start use the caller's
+// memory. It keeps that alive: the driver need not be done with it when a call returns.
+func (s *Stream) finish(t *driver.Thread, host any, err error) error {
+	defer runtime.KeepAlive(host)
 	if syncErr := t.Sync(s.handle); err == nil {
 		return syncErr
 	}
@@ -149,7 +153,7 @@ func (s *Stream) finishUnlessPinned(t *driver.Thread, host []byte, err error) er
 	if s.device.isPinned(host) {
 		return err
 	}
-	return s.finish(t, err)
+	return s.finish(t, unsafe.SliceData(host), err)
 }
 
 func (s *Stream) deviceOrNil() *Device {

@@ -199,9 +199,9 @@ func (s *Stream) uploadSide(t *driver.Thread, q *Tensor, i int, data *quant.Data
 // give a block of NVFP4 that is not finite a NaN scale.
 func (s *Stream) downloadSide(t *driver.Thread, data *quant.Data, q *Tensor, i int) error {
 	const nanScale = 0x7F
-	err := s.finish(t, q.transfer(&q.sides[i], data, func(device *Buffer, host []byte) error { return s.download(t, host, device) }))
+	err := s.finish(t, data, q.transfer(&q.sides[i], data, func(device *Buffer, host []byte) error { return s.download(t, host, device) }))
 	if err == nil && q.sides[i].spec.TwoLevel() && bytes.IndexByte(data.Scales.Bytes(), nanScale) >= 0 {
-		return engine.ErrNotFinite
+		return quant.ErrNotFinite
 	}
 	return err
 }
@@ -225,7 +225,7 @@ func (s *Stream) UploadTensor(src *quant.Tensor) (*Tensor, error) {
 		for i := 0; err == nil && i < len(host); i++ {
 			err = s.uploadSide(t, q, i, host[i])
 		}
-		return s.finish(t, err)
+		return s.finish(t, host, err)
 	})
 	if err != nil {
 		return nil, errors.Join(failed("upload", err), q.Close())
@@ -234,7 +234,7 @@ func (s *Stream) UploadTensor(src *quant.Tensor) (*Tensor, error) {
 }
 
 // DownloadTensor waits for the stream and returns a copy of src in Go's memory.
-// It fails if src was quantized by an NVFP4 recipe from values that are not finite.
+// The error matches [quant.ErrNotFinite] if an NVFP4 recipe met NaN or infinity.
 func (s *Stream) DownloadTensor(src *Tensor) (*quant.Tensor, error) {
 	var parts quant.Parts
 	err := s.do(func(t *driver.Thread) error {

@@ -53,10 +53,10 @@ func MaskGroups[T Index](scores []float32, experts int, chosen []T, groups int) 
 	if groups < 1 || experts%groups != 0 {
 		return fmt.Errorf("moe: %d experts do not split into %d equal groups", experts, groups)
 	}
-	if tokens == 0 {
+	if tokens == 0 && (len(chosen) == 0 || experts == 0) { // rows of no experts cannot be counted
 		return nil
 	}
-	if len(chosen)%tokens != 0 {
+	if tokens == 0 || len(chosen)%tokens != 0 {
 		return fmt.Errorf("moe: chosen has %d entries, need the same number for each of %d tokens", len(chosen), tokens)
 	}
 	picks, size := len(chosen)/tokens, experts/groups

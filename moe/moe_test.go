@@ -76,6 +76,7 @@ func TestBadArgumentsChangeNothing(t *testing.T) {
 		"row 1, column 0 of chosen is 2": moe.MaskGroups(scores, 2, []int{0, 2}, 2),
 		"of chosen is -1":                moe.MaskGroups(scores, 2, []int{0, -1}, 2),
 		"each of 2 tokens":               moe.MaskGroups(scores, 2, []int{0}, 2),
+		"each of 0 tokens":               moe.MaskGroups(nil, 2, []int{0}, 2),
 		"divide 3 by 0":                  second(moe.CeilDiv(3, 0)),
 		"overflows":                      second(moe.Align(math.MaxInt64, 2)),
 		"divide 1.5 by 0":                second(moe.SafeDiv(1.5, 0)),

@@ -8,7 +8,8 @@ import (
 	"github.com/lowbit-go/lowbit/internal/recipe"
 )
 
-// Option changes one setting of a recipe. One that the recipe has no use for is an error.
+// Option changes one setting of a recipe. One that does not suit the recipe is
+// an error; one that asks for what it does already is not.
 type Option struct{ apply func(*recipe.Spec) error }
 
 func set(change func(*recipe.Spec)) Option {

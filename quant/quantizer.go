@@ -37,6 +37,10 @@ func (u Usage) String() string {
 	return [...]string{Rowwise: "rowwise", Columnwise: "columnwise", bothUsages: "rowwise|columnwise"}[u]
 }
 
+// ErrNotFinite matches, under errors.Is, the error for NaN or infinity in the
+// input of an NVFP4 recipe. Other recipes take any values.
+var ErrNotFinite = engine.ErrNotFinite
+
 // Quantizer is a recipe with the settings for applying it. It needs either a
 // Recipe or a Delayed.
 type Quantizer struct {
@@ -60,8 +64,8 @@ func (z Quantizer) Quantize(x *tensor.Dense) (*Tensor, error) {
 
 // QuantizeInto makes dst the quantized x, with z as its quantizer. dst may be a
 // zero Tensor or hold anything; its memory is reused if it is large enough.
-// After an error dst is as it was, unless an NVFP4 recipe made WithAmax met a
-// value that is not finite: its codes are then undefined.
+// After an error dst is as it was, unless an NVFP4 recipe made WithAmax gave
+// [ErrNotFinite]: its codes and scales are then undefined.
 func (z Quantizer) QuantizeInto(dst *Tensor, x *tensor.Dense) error {
 	if dst == nil || x == nil {
 		return errNil
@@ -82,6 +86,9 @@ func (z Quantizer) quantizeInto(dst *Tensor, x *tensor.Dense) error {
 	}
 	next := contents{spec: spec, dtype: x.DType(), usage: max(z.Usage, Rowwise)}
 	next.rows, next.cols = x.Matrix()
+	if dst.overlaps(x) {
+		return errors.New("the dense and the quantized tensor share memory")
+	}
 	if err := next.takeMemory(&dst.contents); err != nil {
 		return err
 	}
@@ -126,10 +133,21 @@ func (z Quantizer) currentSpec() (recipe.Spec, error) {
 		return z.Delayed.spec(), nil
 	}
 	spec := z.Recipe.spec()
-	if z.Usage&Columnwise != 0 && spec.Rule == recipe.AbsMean && !spec.PerTensor() {
+	if z.Usage&Columnwise != 0 && spec.Rule == recipe.AbsMean && spec.Block[0] != spec.Block[1] {
 		return spec, errors.New("ternary blocks lie within a row, so there is no column-wise copy")
 	}
 	return spec, nil
+}
+
+// overlaps covers every plane, so that no copy is written before another is refused.
+func (c *contents) overlaps(x *tensor.Dense) bool {
+	for i := range c.planes {
+		p := &c.planes[i]
+		if shapes.Overlap(x.Bytes(), p.Codes) || shapes.Overlap(x.Bytes(), p.Scales) || shapes.Overlap(x.Bytes(), p.ZeroPoints) {
+			return true
+		}
+	}
+	return false
 }
 
 // takeMemory gives c its planes: old's where that is safe, else new ones.

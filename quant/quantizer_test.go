@@ -1,6 +1,7 @@
 package quant_test
 
 import (
+	"errors"
 	"math"
 	"sync"
 	"testing"
@@ -142,4 +143,28 @@ func TestManyGoroutinesShareOneQuantizer(t *testing.T) {
 	if got := state.History()[0]; got != 15 {
 		t.Errorf("the step's amax is %v, want 15", got)
 	}
+}
+
+func TestAnInputInsideTheSecondCopyChangesNothing(t *testing.T) {
+	z := quant.Quantizer{Recipe: quant.MXFP8(), Usage: both}
+	q := must(z.Quantize(gaussian(1, dtype.F32, 8, 32)))
+	before := q.Clone()
+	x := must(tensor.FromBytes(dtype.F32, q.Parts().Columnwise.Codes.Bytes(), 2, 32))
+	checkErrors(t, map[string]error{"share memory": z.QuantizeInto(q, x)})
+	check(t, notExact(q, before))
+}
+
+func TestNVFP4ReportsErrNotFinite(t *testing.T) {
+	x := must(tensor.Of([]float32{1, float32(math.Inf(1))}, 2))
+	for _, r := range []quant.Recipe{quant.NVFP4(), preset("nvfp4_ct", quant.WithAmax(1))} {
+		if _, err := quant.Quantize(x, r); !errors.Is(err, quant.ErrNotFinite) {
+			t.Errorf("%v: got %v", r, err)
+		}
+	}
+}
+
+func TestTernaryWithSquareBlocksHasBothUsages(t *testing.T) {
+	x := gaussian(1, dtype.F32, 3, 4)
+	q := must(quant.Quantizer{Recipe: preset("ternary", quant.WithBlock(quant.Block{Rows: 1, Cols: 1})), Usage: both}.Quantize(x))
+	check(t, notExact(columnwiseValues(q), q))
 }

@@ -14,7 +14,8 @@ import (
 )
 
 // Tensor is a quantized tensor. The zero Tensor holds nothing, and is ready to
-// be the destination of [Quantizer.QuantizeInto]. Use it by pointer.
+// be the destination of [Quantizer.QuantizeInto]. Use it by pointer, and do not
+// copy the struct. Whatever else returns an error refuses a nil or zero Tensor.
 type Tensor struct {
 	contents
 	shape     []int

@@ -1,0 +1,60 @@
+package project
+
+import (
+	"reflect"
+	"testing"
+
+	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/cuda"
+	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/linear"
+	"github.com/lowbit-go/lowbit/quant"
+	"github.com/lowbit-go/lowbit/tensor"
+)
+
+// zeroValues has a pointer to each type that is held to this.
+var zeroValues = []any{
+	new(dtype.Type), new(tensor.Dense),
+	new(quant.Tensor), new(quant.Recipe), new(quant.Quantizer), new(quant.Delayed), new(quant.Usage),
+	new(cuda.Device), new(cuda.Stream), new(cuda.Buffer), new(cuda.Pinned), new(cuda.Dense), new(cuda.Tensor), new(cuda.Delayed), new(cuda.Offload),
+	new(linear.Layer), new(linear.Step), new(checkpoint.Model),
+}
+
+// No method may panic on a zero value, nor on a nil pointer if it can return an error instead.
+func TestZeroValuesDoNotPanic(t *testing.T) {
+	for _, value := range zeroValues {
+		pointer := reflect.TypeOf(value)
+		for method := range pointer.Methods() {
+			receivers := map[string]reflect.Value{"zero": reflect.New(pointer.Elem())}
+			_, onValue := pointer.Elem().MethodByName(method.Name)
+			if last := method.Type.NumOut() - 1; !onValue && last >= 0 && method.Type.Out(last) == reflect.TypeFor[error]() {
+				receivers["nil"] = reflect.Zero(pointer)
+			}
+			for kind, receiver := range receivers {
+				for _, nilPointers := range []bool{true, false} {
+					if cause := panicOf(method, receiver, nilPointers); cause != nil {
+						t.Errorf("%s on a %s %v: %v", method.Name, kind, pointer, cause)
+					}
+				}
+			}
+		}
+	}
+}
+
+// panicOf calls a method with zero arguments. Its pointers are nil or point to zero values.
+func panicOf(method reflect.Method, receiver reflect.Value, nilPointers bool) (cause any) {
+	defer func() { cause = recover() }()
+	arguments := []reflect.Value{receiver}
+	for i := 1; i < method.Type.NumIn(); i++ {
+		argument := reflect.Zero(method.Type.In(i))
+		if argument.Kind() == reflect.Pointer && !nilPointers {
+			argument = reflect.New(argument.Type().Elem())
+		}
+		arguments = append(arguments, argument)
+	}
+	if method.Type.IsVariadic() {
+		arguments = arguments[:len(arguments)-1]
+	}
+	method.Func.Call(arguments)
+	return nil
+}
