@@ -204,9 +204,7 @@ func TestBrokenFoldersNameTheCause(t *testing.T) {
 		"q4.gguf is a GGUF file":           noWeights("q4.gguf"),
 		"diffusers pipeline":               noWeights("model_index.json"),
 		"has no safetensors files":         noWeights("notes.txt"),
-		"nested deeper than the limit":     {"config.json": strings.Repeat("[", 100_000)},
-		"more values than the limit of 5":  {"config.json": `{"a": [` + strings.Repeat("0,", 500_000) + "0]}"},
-		"more values than the limit of 1":  {indexName: `{"weight_map": {` + strings.Repeat(`"":"",`, 1_000_200) + `"":""}}`},
+		`gives null for "lm_head.weight"`:  index(`"`+secondShard+`"`, "null"),
 	} {
 		src := copyOf(t, "bf16")
 		for name, content := range changes {
@@ -218,8 +216,6 @@ func TestBrokenFoldersNameTheCause(t *testing.T) {
 	}
 
 	src := copyOf(t, "bf16")
-	check(os.Truncate(filepath.Join(src, "config.json"), 33<<20))
-	wantError(t, refusal(src, options{}), "above the limit")
 	writeFile(src, "weights.pt", "PK")
 	wantError(t, refusal(filepath.Join(src, "weights.pt"), options{}), "pickle", "save_pretrained")
 

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -69,12 +68,11 @@ func TestPitfall02MemoryFollowsNeitherModelNorTensor(t *testing.T) {
 	}
 	for _, shape := range [][]int{{8192, 8192}, {1, 1 << 26}, {128, 1 << 19}} {
 		p := plan(t, hollow(t, map[string][]int{"big.weight": shape}), options{Scheme: map[int]string{8192: "nvfp4", 1: "fp8", 128: "fp8-block"}[shape[0]]})
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		must(p.Write(t.Context(), filepath.Join(t.TempDir(), "out"), checkpoint.WriteOptions{Threads: 2}))
-		runtime.ReadMemStats(&after)
+		allocated := allocatedBy(func() {
+			must(p.Write(t.Context(), filepath.Join(t.TempDir(), "out"), checkpoint.WriteOptions{Threads: 2}))
+		})
 		// The race detector drops pooled memory at random, so the engine allocates more.
-		if allocated := after.TotalAlloc - before.TotalAlloc; allocated > 24<<20 && !raceDetector {
+		if allocated > 24<<20 && !raceDetector {
 			t.Errorf("%v: allocated %d bytes for a tensor of 128 MiB", shape, allocated)
 		}
 	}

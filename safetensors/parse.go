@@ -96,7 +96,7 @@ func (h *Header) place(start, size int64) error {
 }
 
 // parser goes over a header twice. The first pass checks it and counts; the
-// second builds it, in allocations of just the right size.
+// second builds it, in allocations of just the right size, and spoils the text.
 type parser struct {
 	scanner
 	counts
@@ -119,6 +119,7 @@ func parse(text []byte) (*Header, error) {
 	p.header = &Header{tensors: make([]Info, 0, p.tensors), metadata: make(map[string]string, p.metadataKeys)}
 	p.names.Grow(p.nameBytes)
 	p.shapes = make([]int, 0, p.dimensions)
+	p.lastPass = true
 	p.pass()
 	return p.header, p.err
 }

@@ -128,6 +128,7 @@ var accepted = []struct {
 	{"nested 128 deep", withField(`"x":` + strings.Repeat("[", 128) + strings.Repeat("]", 128)), []string{"a uint8[1] 01"}},
 	{"empty name", fileOf(object(entry("", "U8", "1", "0,1")), 1), []string{" uint8[1] 01"}},
 	{"escapes", fileOf(object(entry(`\u00e9\/\ud83d\ude00\t`, `U\u0038`, "1", "0,1")), 1), []string{"é/😀\t uint8[1] 01"}},
+	{"a long name with escapes", fileOf(object(entry(strings.Repeat(`\u00e9a`, 300), "U8", "1", "0,1")), 1), []string{strings.Repeat("éa", 300) + " uint8[1] 01"}},
 	{"white space", fileOf(" \r\n\t{ "+entry("a", "U8", " 1 ", "0 , 1")+" }\n ", 1), []string{"a uint8[1] 01"}},
 	{"empty metadata", fileOf(`{"__metadata__":{}}`, 0), nil},
 	{"null metadata, last", fileOf(object(oneByte, `"__metadata__":null`), 1), []string{"a uint8[1] 01"}},

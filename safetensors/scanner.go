@@ -5,7 +5,6 @@ import (
 	"encoding/hex"
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"unicode/utf16"
 	"unicode/utf8"
@@ -23,8 +22,11 @@ type scanner struct {
 	text    []byte
 	at      int
 	err     error
-	skipped int    // values
-	scratch []byte // holds the last string that had escapes
+	skipped int // values
+	// scratch holds the start of the last string that had escapes, which is enough
+	// to check a header. In the last pass such strings overwrite their text instead.
+	scratch  [maxQuoted + 1 + utf8.UTFMax]byte
+	lastPass bool
 }
 
 func (s *scanner) fail(format string, args ...any) {
@@ -127,8 +129,11 @@ func (s *scanner) string() []byte {
 }
 
 func (s *scanner) unescape(raw []byte) []byte {
-	text := slices.Grow(s.scratch[:0], len(raw))
-	for len(raw) > 0 {
+	text, kept := s.scratch[:0], maxQuoted+1
+	if s.lastPass {
+		text, kept = raw[:0], len(raw)
+	}
+	for ; len(raw) > 0; text = text[:min(len(text), kept)] {
 		if raw[0] != '\\' {
 			text, raw = append(text, raw[0]), raw[1:]
 			continue
@@ -147,7 +152,6 @@ func (s *scanner) unescape(raw []byte) []byte {
 		}
 		text, raw = utf8.AppendRune(text, r), raw[length:]
 	}
-	s.scratch = text
 	return text
 }
 

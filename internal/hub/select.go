@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 const (
 	weightsSuffix = ".safetensors"
 	indexSuffix   = weightsSuffix + ".index.json"
+	maxIndexBytes = 128 << 20 // as in package checkpoint
 )
 
 var (
@@ -92,14 +94,18 @@ func withShards(folder string, weights []string, exists func(name string) bool) 
 		if all[name] = true; !strings.HasSuffix(name, indexSuffix) {
 			continue
 		}
-		text, err := os.ReadFile(filepath.Join(folder, name))
+		file := filepath.Join(folder, name)
+		if stat, err := os.Stat(file); err == nil && stat.Size() > maxIndexBytes {
+			return nil, fmt.Errorf("%s: its %d bytes are above the limit of %d", name, stat.Size(), maxIndexBytes)
+		}
+		text, err := os.ReadFile(file)
 		if err != nil {
 			return nil, err
 		}
 		var index struct {
 			WeightMap map[string]string `json:"weight_map"`
 		}
-		if err := json.Unmarshal([]byte(strings.TrimPrefix(string(text), "\ufeff")), &index); err != nil {
+		if err := json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &index); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}
 		for _, shard := range index.WeightMap {

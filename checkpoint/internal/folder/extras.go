@@ -11,12 +11,6 @@ import (
 	"strings"
 )
 
-// Limits on the walk, which also end loops of links.
-const (
-	maxExtraDepth = 8
-	maxExtras     = 20_000
-)
-
 // Extra is a file that goes with the model: a tokenizer, a template, code.
 type Extra struct {
 	Name string // relative to the folder, with slashes
@@ -65,8 +59,8 @@ func (e *Extras) walk(root, dir string, own map[string]bool, parents []fs.FileIn
 	if err != nil {
 		return err
 	}
-	if e.visited += len(entries); e.visited > maxExtras {
-		return fmt.Errorf("%s has more files than the limit of %d; give a folder that holds only the model", root, maxExtras)
+	if e.visited += len(entries); e.visited > maxFiles {
+		return fmt.Errorf("%s has more files than the limit of %d; give a folder that holds only the model", root, maxFiles)
 	}
 	keepWeights := modulePart.MatchString(dir)
 	if dir != "" && !keepWeights && slices.ContainsFunc(entries, func(entry fs.DirEntry) bool {
@@ -94,7 +88,7 @@ func (e *Extras) walk(root, dir string, own map[string]bool, parents []fs.FileIn
 			e.Warnings = append(e.Warnings, fmt.Sprintf("not carried over: %v", explainMissing(filepath.Join(here, entry.Name()), err)))
 		case stat.Mode().IsRegular():
 			e.Carried = append(e.Carried, Extra{Name: name, Size: stat.Size()})
-		case stat.IsDir() && len(parents) < maxExtraDepth && !slices.ContainsFunc(parents, func(p fs.FileInfo) bool { return os.SameFile(p, stat) }):
+		case stat.IsDir() && len(parents) < maxDepth && !slices.ContainsFunc(parents, func(p fs.FileInfo) bool { return os.SameFile(p, stat) }):
 			if err := e.walk(root, name, own, parents); err != nil {
 				return err
 			}

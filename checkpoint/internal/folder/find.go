@@ -15,7 +15,7 @@ import (
 )
 
 // findShards decides which files hold the model, in the order that loaders look.
-func (f *Folder) findShards() (names []string, weightMap map[string]string, err error) {
+func (f *Folder) findShards() (names []string, _ *index, err error) {
 	entries, err := os.ReadDir(f.Path)
 	if err != nil {
 		return nil, nil, err
@@ -56,10 +56,10 @@ func (f *Folder) findShards() (names []string, weightMap map[string]string, err 
 
 // chooseBetween settles a folder with both one file and an index, which is
 // what saving a model twice to one place leaves behind.
-func (f *Folder) chooseBetween(single string) ([]string, map[string]string, error) {
-	names, weightMap, err := f.readIndex(single + indexSuffix)
+func (f *Folder) chooseBetween(single string) ([]string, *index, error) {
+	names, parsed, err := f.readIndex(single + indexSuffix)
 	if err == nil && slices.Contains(names, single) {
-		return names, weightMap, nil
+		return names, parsed, nil
 	}
 	complete := err == nil && !slices.ContainsFunc(names, func(name string) bool {
 		_, err := os.Stat(filepath.Join(f.Path, name))
@@ -74,7 +74,7 @@ func (f *Folder) chooseBetween(single string) ([]string, map[string]string, erro
 	return []string{single}, nil, nil
 }
 
-func (f *Folder) readIndex(name string) ([]string, map[string]string, error) {
+func (f *Folder) readIndex(name string) ([]string, *index, error) {
 	path := filepath.Join(f.Path, name)
 	data, err := jsondoc.ReadFile(path, indexLimits)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -88,8 +88,8 @@ func (f *Folder) readIndex(name string) ([]string, map[string]string, error) {
 		return nil, nil, fmt.Errorf("%s: %w", path, err)
 	}
 	f.Index = name
-	f.IndexMetadata, _ = jsondoc.Parse(parsed.Metadata, ConfigLimits) // loaders need none of it
-	return names, parsed.WeightMap, nil
+	f.IndexMetadata = parsed.Child("metadata").Clone() // loaders need none of it
+	return names, parsed, nil
 }
 
 var numbered = regexp.MustCompile(`^(.+)-\d+-of-(\d+)\.safetensors$`)

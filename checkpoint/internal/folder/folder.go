@@ -3,7 +3,6 @@
 package folder
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -29,15 +28,6 @@ const (
 
 	extension   = ".safetensors"
 	indexSuffix = ".index.json"
-)
-
-// MaxTensors is the most that a model may have, in all its shards.
-const MaxTensors = 1_000_000
-
-var (
-	// ConfigLimits leaves room for a skip list that names every expert.
-	ConfigLimits = jsondoc.Limits{Bytes: 32 << 20, Values: 500_000}
-	indexLimits  = jsondoc.Limits{Bytes: 128 << 20, Values: MaxTensors + 100}
 )
 
 // Folder is an open checkpoint: a folder, or one file.
@@ -150,7 +140,7 @@ func (f *Folder) openFile() error {
 	if !f.IsOwnConfig() {
 		return nil
 	}
-	settings, err := jsondoc.Parse([]byte(f.Shards[0].File.Metadata()[ConfigKey]), ConfigLimits)
+	settings, err := jsondoc.ParseText(f.Shards[0].File.Metadata()[ConfigKey], ConfigLimits)
 	if err != nil {
 		return fmt.Errorf("%s: the %s in its header: %w", f.Path, ConfigKey, err)
 	}
@@ -164,14 +154,14 @@ func (f *Folder) IsOwnConfig() bool {
 }
 
 func (f *Folder) openFolder() error {
-	names, weightMap, err := f.findShards()
+	names, index, err := f.findShards()
 	if err != nil {
 		return err
 	}
 	if err := f.readConfigs(f.Path); err != nil {
 		return err
 	}
-	return f.openShards(f.Path, names, weightMap)
+	return f.openShards(f.Path, names, index)
 }
 
 func (f *Folder) readConfigs(dir string) (err error) {
@@ -201,15 +191,24 @@ func (f *Folder) readConfig(path string) (config *jsondoc.Object, err error) {
 }
 
 // openShards opens the named files. A tensor that several hold is taken from
-// the one that weightMap names.
-func (f *Folder) openShards(dir string, names []string, weightMap map[string]string) error {
-	f.byName = make(map[string]*weight.Tensor, len(weightMap))
-	for i, name := range names {
+// the one that the index, if any, names.
+func (f *Folder) openShards(dir string, names []string, index *index) error {
+	var shards []Shard
+	for _, name := range names {
 		shard := Shard{Name: name, Path: filepath.Join(dir, filepath.FromSlash(name))}
 		var err error
 		if shard.Stat, err = os.Stat(shard.Path); err != nil {
 			return explainMissing(shard.Path, err)
 		}
+		shards = append(shards, shard)
+	}
+	if len(shards) > 1 && countTensors(shards) > MaxTensors {
+		return f.errTooMany()
+	}
+	weightMap := index.weightMap()
+	f.byName = make(map[string]*weight.Tensor, len(weightMap))
+	for i, shard := range shards {
+		var err error
 		if shard.File, err = safetensors.Open(shard.Path); err != nil {
 			return err
 		}
@@ -236,11 +235,13 @@ func (f *Folder) addTensors(index int, weightMap map[string]string) error {
 	shard := &f.Shards[index]
 	infos := shard.File.Tensors()
 	if len(f.Tensors)+len(infos) > MaxTensors {
-		return fmt.Errorf("%s has more tensors than the limit of %d", f.Path, MaxTensors)
+		return f.errTooMany()
 	}
 	tensors, stale := make([]weight.Tensor, len(infos)), 0
 	for i, info := range infos {
 		switch home, listed := weightMap[info.Name]; {
+		case strings.Count(info.Name, ".") >= maxNameParts:
+			return fmt.Errorf("%s: the name %.100q has more parts than the limit of %d", shard.Path, info.Name, maxNameParts)
 		case listed && home != shard.Name:
 			stale++
 			continue
@@ -258,52 +259,4 @@ func (f *Folder) addTensors(index int, weightMap map[string]string) error {
 		f.warnf("%s has %d tensors that the index puts in another shard; the index is followed", shard.Name, stale)
 	}
 	return nil
-}
-
-// index is the content of an index file.
-type index struct {
-	Metadata  json.RawMessage   `json:"metadata"`
-	WeightMap map[string]string `json:"weight_map"`
-}
-
-// parseIndex returns the index and the sorted names of its shards.
-func parseIndex(data []byte) (*index, []string, error) {
-	data, err := jsondoc.Normalize(data, indexLimits)
-	if err != nil {
-		return nil, nil, err
-	}
-	var parsed index
-	if err := jsondoc.Unmarshal(data, &parsed); err != nil {
-		return nil, nil, err
-	}
-	if len(parsed.WeightMap) == 0 {
-		return nil, nil, errors.New("weight_map is missing or empty")
-	}
-	cleaned := map[string]string{}
-	var names []string
-	for tensor, name := range parsed.WeightMap {
-		clean, seen := cleaned[name]
-		if !seen {
-			if clean, err = cleanShardName(name); err != nil {
-				return nil, nil, err
-			}
-			cleaned[name], names = clean, append(names, clean)
-		}
-		if clean != name {
-			parsed.WeightMap[tensor] = clean
-		}
-	}
-	slices.Sort(names)
-	return &parsed, slices.Compact(names), nil
-}
-
-func cleanShardName(name string) (string, error) {
-	clean := filepath.ToSlash(filepath.Clean(filepath.FromSlash(name)))
-	if !filepath.IsLocal(name) || strings.ContainsAny(name, "\\\x00") {
-		return "", fmt.Errorf("the shard %q lies outside the folder", name)
-	}
-	if strings.HasSuffix(clean, ".json") || clean == "." {
-		return "", fmt.Errorf("the shard %q is not a safetensors file", name)
-	}
-	return clean, nil
 }

@@ -22,7 +22,7 @@ func FuzzIndex(f *testing.F) {
 		if err != nil {
 			return
 		}
-		for tensor, name := range parsed.WeightMap {
+		for tensor, name := range parsed.weightMap() {
 			inside := strings.HasPrefix(filepath.Join("root", "model", name), filepath.Join("root", "model")+string(filepath.Separator))
 			if !inside || filepath.IsAbs(name) || !slices.Contains(names, name) {
 				t.Fatalf("%q is in %q, and the shards are %q", tensor, name, names)

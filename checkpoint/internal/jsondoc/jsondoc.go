@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,40 +17,90 @@ import (
 // Object is a JSON object. A nil one is empty.
 type Object struct {
 	keys   []string
-	values map[string]json.RawMessage
+	values map[string]json.RawMessage // parts of the document, not copies
+	text   []byte                     // all of it, until it is changed
 }
 
 // Parse reads a document that must be an object.
 func Parse(data []byte, limits Limits) (*Object, error) {
-	data, err := Normalize(data, limits)
+	data, err := normalize(data, limits)
 	if err != nil {
 		return nil, err
 	}
 	if !json.Valid(data) {
 		return nil, Unmarshal(data, new(struct{}))
 	}
-	return parseValid(data)
-}
-
-func parseValid(data []byte) (*Object, error) {
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	if token, err := decoder.Token(); err != nil || token != json.Delim('{') {
+	o := parseValid(bytes.TrimSpace(data))
+	if o == nil {
 		return nil, errors.New("need a JSON object")
 	}
-	o := &Object{}
-	for decoder.More() {
-		token, err := decoder.Token()
-		if err != nil {
-			return nil, err
-		}
-		var value json.RawMessage
-		if err := decoder.Decode(&value); err != nil {
-			return nil, err
-		}
-		key, _ := token.(string)
-		o.put(key, value)
-	}
 	return o, nil
+}
+
+// ParseText is Parse for a document in the metadata of a header.
+func ParseText(text string, limits Limits) (*Object, error) {
+	if err := limits.checkSize(int64(len(text))); err != nil {
+		return nil, err
+	}
+	return Parse([]byte(text), limits)
+}
+
+// parseValid returns nil for a value that is not an object.
+func parseValid(value []byte) *Object {
+	if !bytes.HasPrefix(value, []byte("{")) {
+		return nil
+	}
+	count := 0
+	for range members(value) {
+		count++
+	}
+	o := &Object{keys: make([]string, 0, count), values: make(map[string]json.RawMessage, count)}
+	for key, member := range members(value) {
+		o.put(Unquote(key), member)
+	}
+	o.text = value
+	return o
+}
+
+// members yields the text of the keys and values of a valid object, and nothing
+// for any other value. A json.Decoder would copy each, at every level.
+func members(value []byte) iter.Seq2[[]byte, []byte] {
+	return func(yield func(key, value []byte) bool) {
+		if !bytes.HasPrefix(value, []byte("{")) {
+			return
+		}
+		for i, depth, start, colon := 0, 0, 1, 0; i < len(value); i++ {
+			switch c := value[i]; {
+			case c == '"':
+				i = closingQuote(value, i)
+			case c == '{' || c == '[':
+				depth++
+			case depth > 1 && (c == '}' || c == ']'):
+				depth--
+			case depth == 1 && c == ':':
+				colon = i
+			case depth == 1 && (c == ',' || c == '}') && colon > start:
+				if !yield(bytes.TrimSpace(value[start:colon]), bytes.TrimSpace(value[colon+1:i])) {
+					return
+				}
+				start = i + 1
+			}
+		}
+	}
+}
+
+// Members yields the text of the keys and values of the object under key,
+// without building it.
+func (o *Object) Members(key string) iter.Seq2[[]byte, []byte] { return members(o.raw(key)) }
+
+// Unquote returns the string that the text of a valid value stands for, or ""
+// if the value is not a string.
+func Unquote(text []byte) (s string) {
+	if text[0] == '"' && bytes.IndexByte(text, '\\') < 0 {
+		return string(text[1 : len(text)-1])
+	}
+	_ = json.Unmarshal(text, &s)
+	return s
 }
 
 // Unmarshal is json.Unmarshal, with errors for someone who has only the file.
@@ -78,7 +129,7 @@ func (o *Object) put(key string, value json.RawMessage) {
 	if _, ok := o.values[key]; !ok {
 		o.keys = append(o.keys, key)
 	}
-	o.values[key] = value
+	o.values[key], o.text = value, nil
 }
 
 func (o *Object) raw(key string) json.RawMessage {
@@ -86,6 +137,14 @@ func (o *Object) raw(key string) json.RawMessage {
 		return nil
 	}
 	return o.values[key]
+}
+
+// Len returns the number of keys.
+func (o *Object) Len() int {
+	if o == nil {
+		return 0
+	}
+	return len(o.keys)
 }
 
 // Keys returns the keys in order.
@@ -102,10 +161,7 @@ func (o *Object) Has(key string) bool {
 }
 
 // Child returns a copy of the object under key, or nil.
-func (o *Object) Child(key string) *Object {
-	child, _ := parseValid(o.raw(key))
-	return child
-}
+func (o *Object) Child(key string) *Object { return parseValid(o.raw(key)) }
 
 // Get returns the value under key, or the zero value if it is not a T.
 func Get[T any](o *Object, key string) T {
@@ -125,11 +181,11 @@ func (o *Object) Decode(v any) error {
 	return Unmarshal(data, v)
 }
 
-// Clone returns a copy that is never nil.
+// Clone returns a copy that is never nil, and does not keep the document in memory.
 func (o *Object) Clone() *Object {
 	clone := &Object{}
 	for _, key := range o.Keys() {
-		clone.put(key, o.values[key])
+		clone.put(key, bytes.Clone(o.values[key]))
 	}
 	return clone
 }
@@ -145,12 +201,16 @@ func (o *Object) Set(key string, value any) error {
 
 // Delete removes key.
 func (o *Object) Delete(key string) {
+	o.text = nil
 	delete(o.values, key)
 	o.keys = slices.DeleteFunc(o.keys, func(k string) bool { return k == key })
 }
 
 // MarshalJSON implements json.Marshaler.
 func (o *Object) MarshalJSON() ([]byte, error) {
+	if o != nil && o.text != nil {
+		return o.text, nil
+	}
 	data := []byte{'{'}
 	for i, key := range o.Keys() {
 		quoted, err := marshal(key)

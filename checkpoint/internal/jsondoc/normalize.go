@@ -15,7 +15,11 @@ import (
 const maxDepth = 64
 
 // Limits bounds a document, so that a hostile one is refused before it is built.
-type Limits struct{ Bytes, Values int }
+type Limits struct {
+	Bytes   int
+	Values  int // in all
+	Members int // of one object or list
+}
 
 func (l Limits) checkSize(size int64) error {
 	if size > int64(l.Bytes) {
@@ -60,8 +64,8 @@ func restoreLiterals(data []byte) []byte {
 	return data
 }
 
-// Normalize checks the limits and returns text that package json can read.
-func Normalize(data []byte, limits Limits) ([]byte, error) {
+// normalize checks the limits and returns text that package json can read.
+func normalize(data []byte, limits Limits) ([]byte, error) {
 	if err := limits.checkSize(int64(len(data))); err != nil {
 		return nil, err
 	}
@@ -69,41 +73,59 @@ func Normalize(data []byte, limits Limits) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	var edited []byte
-	depth, values, copied := 0, 0, 0
+	places, err := limits.scan(data)
+	if err != nil || len(places) == 0 {
+		return data, err
+	}
+	edited, copied := make([]byte, 0, len(data)+len(places)*len(disguise(""))), 0
+	for _, i := range places {
+		literal := literalAt(data[i:])
+		edited, copied = append(append(edited, data[copied:i]...), disguise(literal)...), i+len(literal)
+	}
+	return append(edited, data[copied:]...), nil
+}
+
+// scan checks the counts and the nesting, and returns where Python's literals are.
+func (l Limits) scan(data []byte) (places []int, err error) {
+	var members [maxDepth + 1]int
+	depth, values := 0, 0
 	for i := 0; i < len(data); i++ {
 		switch data[i] {
 		case '"':
 			i = closingQuote(data, i)
 		case '{', '[':
-			values++
 			if depth++; depth > maxDepth {
 				return nil, fmt.Errorf("it is nested deeper than the limit of %d", maxDepth)
 			}
+			values, members[depth] = values+1, 1
 		case '}', ']':
-			depth--
+			depth = max(depth-1, 0)
 		case ',':
 			values++
+			if members[depth]++; members[depth] > l.Members {
+				return nil, fmt.Errorf("an object or a list has more values than the limit of %d", l.Members)
+			}
 		case 'N', 'I', '-':
 			if literal := literalAt(data[i:]); literal != "" {
-				edited = append(append(edited, data[copied:i]...), disguise(literal)...)
-				copied = i + len(literal)
-				i = copied - 1
-				values++
+				places, values = append(places, i), values+1
+				i += len(literal) - 1
 			}
+		default:
+			continue
 		}
-		if values > limits.Values {
-			return nil, fmt.Errorf("it has more values than the limit of %d", limits.Values)
+		if values > l.Values {
+			return nil, fmt.Errorf("it has more values than the limit of %d", l.Values)
 		}
 	}
-	if edited == nil {
-		return data, nil
-	}
-	return append(edited, data[copied:]...), nil
+	return places, nil
 }
 
+// closingQuote returns where a string ends, or len(data) if it does not.
 func closingQuote(data []byte, opening int) int {
 	i := opening + 1
+	if n := bytes.IndexByte(data[i:], '"'); n >= 0 && data[i+n-1] != '\\' {
+		return i + n
+	}
 	for ; i < len(data) && data[i] != '"'; i++ {
 		if data[i] == '\\' {
 			i++
@@ -139,9 +161,15 @@ func toUTF8(data []byte) ([]byte, error) {
 	if len(data)%2 != 0 || len(data) > maxUTF16 {
 		return nil, errors.New("it is UTF-16 text that is damaged or too long; save it as UTF-8")
 	}
-	units := make([]uint16, len(data)/2-1)
-	for i := range units {
-		units[i] = order.Uint16(data[2+2*i:])
+	text := make([]byte, 0, len(data)/2*3)
+	for data = data[2:]; len(data) > 0; data = data[2:] {
+		r := rune(order.Uint16(data))
+		if utf16.IsSurrogate(r) && len(data) >= 4 {
+			if pair := utf16.DecodeRune(r, rune(order.Uint16(data[2:]))); pair != utf8.RuneError {
+				r, data = pair, data[2:]
+			}
+		}
+		text = utf8.AppendRune(text, r)
 	}
-	return []byte(string(utf16.Decode(units))), nil
+	return text, nil
 }

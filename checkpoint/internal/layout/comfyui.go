@@ -40,7 +40,7 @@ func readComfyUI(m *Model) (decoder, error) {
 			continue
 		}
 		m.Layout = ComfyUI
-		declared, err := jsondoc.Parse([]byte(text), folder.ConfigLimits)
+		declared, err := jsondoc.ParseText(text, folder.ConfigLimits)
 		if err == nil {
 			err = declared.Child("layers").Decode(&d.layers)
 		}

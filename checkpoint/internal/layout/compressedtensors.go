@@ -73,8 +73,8 @@ type ctDecoder struct {
 	ignore *nameList
 }
 
-func ctList(key string, entries []string) (*nameList, error) {
-	list, err := newNameList(key, entries, func(entry string) string {
+func (m *Model) ctList(key string, entries []string) (*nameList, error) {
+	list, err := m.newNameList(key, entries, func(entry string) string {
 		if pattern, ok := strings.CutPrefix(entry, "re:"); ok {
 			return "^(?:" + pattern + ")"
 		}
@@ -89,11 +89,11 @@ func ctList(key string, entries []string) (*nameList, error) {
 func readCompressedTensors(m *Model) (decoder, error) {
 	m.Layout = CompressedTensors
 	for _, key := range []string{"transform_config", "sparsity_config"} {
-		if len(m.settings.Child(key).Keys()) > 0 {
+		if m.settings.Child(key).Len() > 0 {
 			return nil, fmt.Errorf("a compressed-tensors model with a %s is not handled", key)
 		}
 	}
-	if count := len(m.settings.Child("config_groups").Keys()); count > maxGroups {
+	if count := m.settings.Child("config_groups").Len(); count > maxGroups {
 		return nil, fmt.Errorf("%d config_groups are above the limit of %d", count, maxGroups)
 	}
 	var config ctConfig
@@ -102,21 +102,17 @@ func readCompressedTensors(m *Model) (decoder, error) {
 	}
 	d := &ctDecoder{}
 	var err error
-	if d.ignore, err = ctList("ignore", config.Ignore); err != nil {
+	if d.ignore, err = m.ctList("ignore", config.Ignore); err != nil {
 		return nil, err
 	}
-	patterns := 0
 	for _, name := range slices.Sorted(maps.Keys(config.Groups)) {
 		g := config.Groups[name]
 		if g == nil || g.Weights == nil {
 			continue
 		}
 		g.Format = cmp.Or(g.Format, config.Format)
-		if err := g.prepare(); err != nil {
+		if err := g.prepare(m); err != nil {
 			return nil, fmt.Errorf("config group %q: %w", name, err)
-		}
-		if patterns += len(g.named.patterns); patterns > maxPatterns {
-			return nil, fmt.Errorf("the targets have more patterns than the limit of %d", maxPatterns)
 		}
 		d.groups = append(d.groups, g)
 	}
@@ -128,7 +124,7 @@ func readCompressedTensors(m *Model) (decoder, error) {
 
 func (a *ctArgs) asymmetric() bool { return a.Symmetric != nil && !*a.Symmetric }
 
-func (g *ctGroup) prepare() (err error) {
+func (g *ctGroup) prepare(m *Model) (err error) {
 	w := g.Weights
 	known := []string{ctFloat, ctInt, ctPack, ctMXFP8, ctMXFP4, ctNVFP4, "naive-quantized", "mixed-precision", ""}
 	w.Type = cmp.Or(w.Type, "int")
@@ -143,7 +139,7 @@ func (g *ctGroup) prepare() (err error) {
 	if g.block, err = w.block(); err != nil {
 		return err
 	}
-	g.named, err = ctList("targets", g.Targets)
+	g.named, err = m.ctList("targets", g.Targets)
 	g.byClass = slices.ContainsFunc(g.Targets, func(target string) bool {
 		return target != "" && target[0] >= 'A' && target[0] <= 'Z' && !strings.Contains(target, ".")
 	})

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 )
@@ -23,6 +24,9 @@ var expertAxes = map[string]struct{ upright, transposed bool }{
 	"qwen3_vl_moe": {upright: true, transposed: true},
 }
 
+// expertParts names the layers of one expert in a fused tensor, in the order of their outputs.
+var expertParts = map[string][]string{"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}}
+
 func (m *Model) family() string { return strings.TrimSuffix(m.Hints.TextType, "_text") }
 
 // NeedsFusedExperts reports whether transformers can load this type of model
@@ -35,6 +39,28 @@ func (m *Model) IsGPTOSS() bool {
 		slices.ContainsFunc(m.Entries, func(e *Entry) bool { return strings.HasSuffix(e.Name, ".experts.gate_up_proj_bias") })
 }
 
+// checkExpertCount refuses fused experts that stand for more layers than a
+// model may have, before any is split.
+func (m *Model) checkExpertCount() error {
+	if _, known := expertAxes[m.family()]; !known {
+		return nil
+	}
+	layers := len(m.Tensors)
+	for _, t := range m.Tensors {
+		_, own := role.Split(role.Module(t.Name))
+		if len(t.Shape) != 3 || expertParts[own] == nil {
+			continue
+		}
+		if t.Shape[0] > maxExperts {
+			return fmt.Errorf("%s has %d experts, above the limit of %d", t.Name, t.Shape[0], maxExperts)
+		}
+		if layers += t.Shape[0]*len(expertParts[own]) - 1; layers > folder.MaxTensors {
+			return fmt.Errorf("with its experts split, it has more tensors than the limit of %d", folder.MaxTensors)
+		}
+	}
+	return nil
+}
+
 // SplitExperts views fused experts as the linear layers that loaders expect in
 // a quantized model.
 func (m *Model) SplitExperts(e *Entry) ([]weight.Part, error) {
@@ -44,30 +70,37 @@ func (m *Model) SplitExperts(e *Entry) ([]weight.Part, error) {
 	if !known {
 		return nil, fmt.Errorf("the axes of fused experts are not known for model type %q", cmp.Or(m.Hints.ModelType, "none"))
 	}
-	if own != "gate_up_proj" && own != "down_proj" || e.Quantized != nil || len(e.Shape) != 3 || e.Shape[0] > maxExperts {
+	if expertParts[own] == nil || e.Quantized != nil || len(e.Shape) != 3 {
 		return nil, fmt.Errorf("fused experts of this name and of shape %v are not handled", e.Shape)
 	}
 	transposed, err := m.expertsTransposed(parent, e.Name[len(module):])
 	if err != nil {
 		return nil, err
 	}
-	var parts []weight.Part
-	for i := range e.Shape[0] {
-		prefix, matrix := parent+"."+strconv.Itoa(i), e.Expert(i, transposed)
-		if half := matrix.Rows / 2; own == "gate_up_proj" {
-			parts = append(parts,
-				weight.Part{Name: prefix + ".gate_proj.weight", Matrix: matrix.Band(0, half)},
-				weight.Part{Name: prefix + ".up_proj.weight", Matrix: matrix.Band(half, half)})
-		} else {
-			parts = append(parts, weight.Part{Name: prefix + ".down_proj.weight", Matrix: matrix})
-		}
-	}
+	parts := splitStack(e.Tensor, transposed)
 	for _, part := range parts {
 		if m.Entry(part.Name) != nil {
 			return nil, fmt.Errorf("its part %s is also stored by itself", part.Name)
 		}
 	}
 	return parts, nil
+}
+
+// splitStack views a dense tensor that has one of the names in expertParts.
+func splitStack(t *weight.Tensor, transposed bool) (parts []weight.Part) {
+	parent, own := role.Split(role.Module(t.Name))
+	for i := range t.Shape[0] {
+		matrix := weight.Stacked(t, i, transposed)
+		rows := matrix.Rows / len(expertParts[own])
+		for j, layer := range expertParts[own] {
+			parts = append(parts, weight.Part{Name: expertName(parent, i, layer), Matrix: matrix.Band(j*rows, rows)})
+		}
+	}
+	return parts
+}
+
+func expertName(parent string, index int, layer string) string {
+	return parent + "." + strconv.Itoa(index) + "." + layer + ".weight"
 }
 
 // expertsTransposed tells the axes from the two shapes, which fit only one way.

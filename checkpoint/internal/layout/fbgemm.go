@@ -24,7 +24,7 @@ func (m *Model) readNotConverted() (*nameList, error) {
 	if err := m.settings.Decode(&config); err != nil {
 		return nil, fmt.Errorf("quantization_config: %w", err)
 	}
-	return newNameList("modules_to_not_convert", config.NotConverted, transformersPattern)
+	return m.newNameList("modules_to_not_convert", config.NotConverted, transformersPattern)
 }
 
 func readFBGEMM(m *Model) (decoder, error) {

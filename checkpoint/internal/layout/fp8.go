@@ -46,9 +46,9 @@ func readFP8(m *Model) (decoder, error) {
 	}
 	var err error
 	if len(config.NotConverted) > 0 || len(config.Ignored) == 0 {
-		d.nameList, err = newNameList("modules_to_not_convert", config.NotConverted, transformersPattern)
+		d.nameList, err = m.newNameList("modules_to_not_convert", config.NotConverted, transformersPattern)
 	} else {
-		d.nameList, err = newNameList("ignored_layers", config.Ignored, transformersPattern)
+		d.nameList, err = m.newNameList("ignored_layers", config.Ignored, transformersPattern)
 	}
 	return d, err
 }

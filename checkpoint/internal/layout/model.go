@@ -28,7 +28,8 @@ type Model struct {
 	// CacheScales counts scales of the KV cache, which are in no entry.
 	CacheScales int
 
-	settings *jsondoc.Object // the quantization config
+	settings               *jsondoc.Object // the quantization config
+	patterns, patternBytes int             // in its lists so far
 }
 
 // Entry is a tensor under the name and shape that it has when dequantized.
@@ -153,6 +154,9 @@ func Open(path string) (*Model, error) {
 	m := &Model{Folder: f, Hints: role.ReadHints(f.Config)}
 	m.DType = cmp.Or(m.Hints.DType, dtype.BF16)
 	d, err := m.detect()
+	if err == nil {
+		err = m.checkExpertCount()
+	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("%s: %w", path, err), f.Close())
 	}
@@ -176,7 +180,7 @@ func (m *Model) findSettings() error {
 			if m.settings = level.Child(key); m.settings == nil {
 				return fmt.Errorf("%s must be a JSON object", key)
 			}
-			if len(m.settings.Keys()) > 0 {
+			if m.settings.Len() > 0 {
 				return nil
 			}
 		}
@@ -210,7 +214,7 @@ func (m *Model) detect() (decoder, error) {
 			method, strings.Join(Names(), ", "), ModelOpt)
 	case m.settings.Has("config_groups"):
 		return readCompressedTensors(m)
-	case len(m.settings.Keys()) > 0:
+	case m.settings.Len() > 0:
 		return nil, fmt.Errorf("%s has no quant_method", folder.ConfigKey)
 	case slices.ContainsFunc(m.Tensors, func(t *weight.Tensor) bool { return m.expertScales(t) != nil }):
 		return readGPTOSS(m) // the reference implementation's files declare nothing

@@ -36,7 +36,7 @@ func readModelOpt(m *Model) (decoder, error) {
 	case algorithm == "NVFP4" && group != 16:
 		return nil, fmt.Errorf("group_size %d is not handled, need 16", group)
 	}
-	list, err := newNameList("ignore", append(inConfig.Ignore, inFile.Exclude...), func(glob string) string {
+	list, err := m.newNameList("ignore", append(inConfig.Ignore, inFile.Exclude...), func(glob string) string {
 		if !strings.Contains(glob, "*") {
 			return ""
 		}

@@ -97,15 +97,17 @@ func (r *reader) readLayer(d decoder, l *layer) {
 		return
 	}
 	l.take("input_zero_point", "output_scale", "output_zero_point", "input_scale_ub")
+	const mostNamed = 5
+	claimed, named := l.parts, 0
 	for _, t := range r.Under(l.module + ".") {
 		own := t.Name[len(l.module)+1:]
-		if t == l.codes || slices.Contains(l.parts, t) || strings.Contains(own, ".") || strings.Contains(own, "bias") || isCacheScale(own) {
+		if t == l.codes || slices.Contains(claimed, t) || strings.Contains(own, ".") || strings.Contains(own, "bias") || isCacheScale(own) {
 			continue
 		}
 		if err == nil {
 			err = fmt.Errorf("its companion %s is not handled in the %s layout", t.Name, r.Layout)
-		} else if !slices.Contains(companions, own) {
-			err = fmt.Errorf("%w; its companion %s is not known", err, t.Name)
+		} else if !slices.Contains(companions, own) && named < mostNamed {
+			err, named = fmt.Errorf("%w; its companion %s is not known", err, t.Name), named+1
 		}
 		l.parts = append(l.parts, t)
 	}

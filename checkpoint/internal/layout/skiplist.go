@@ -13,10 +13,11 @@ const (
 	maxPatternBytes = 1 << 18
 )
 
-// nameList matches modules against a list in a config.
+// nameList matches modules against a list in a config, while a model is opened.
 type nameList struct {
 	key      string
 	names    map[string]bool
+	sources  []string // not yet compiled
 	patterns []*regexp.Regexp
 	whole    bool // an entry matches a whole name, not a parent or an ending too
 	partial  bool // some patterns are beyond package regexp, such as look-aheads
@@ -24,32 +25,45 @@ type nameList struct {
 
 // newNameList reads a list whose entries pattern turns into a regular
 // expression, or into "" if they are plain names.
-func newNameList(key string, entries []string, pattern func(string) string) (*nameList, error) {
-	l := &nameList{key: key, names: make(map[string]bool, len(entries))}
-	var sources []string
-	size := 0
+func (m *Model) newNameList(key string, entries []string, pattern func(string) string) (*nameList, error) {
+	l := &nameList{key: key, names: map[string]bool{}}
 	for _, entry := range entries {
-		if source := pattern(entry); source != "" {
-			sources, size = append(sources, source), size+len(source)
-		} else {
-			l.names[entry] = true
+		source := entry // a huge one is refused as it is
+		if len(entry) <= maxPatternBytes {
+			source = pattern(entry)
 		}
-	}
-	if len(sources) > maxPatterns || size > maxPatternBytes {
-		return nil, fmt.Errorf("%s has %d patterns of %d bytes, above the limit of %d or %d bytes", key, len(sources), size, maxPatterns, maxPatternBytes)
-	}
-	for _, source := range sources {
-		// Counted repeats could multiply the size of the program.
-		if compiled, err := regexp.Compile(source); err == nil && !longRepeat.MatchString(source) {
-			l.patterns = append(l.patterns, compiled)
-		} else {
-			l.partial = true
+		if source == "" {
+			l.names[entry] = true
+			continue
+		}
+		l.sources, m.patterns, m.patternBytes = append(l.sources, source), m.patterns+1, m.patternBytes+len(source)
+		if m.patterns > maxPatterns || m.patternBytes > maxPatternBytes {
+			return nil, fmt.Errorf("%s takes the config past the limit of %d patterns, or %d bytes of them", key, maxPatterns, maxPatternBytes)
 		}
 	}
 	return l, nil
 }
 
-var longRepeat = regexp.MustCompile(`\{\d*,?\d\d|\{\d\d|\)\{`)
+// compile waits for the first match, so that a config past a limit costs nothing.
+func (l *nameList) compile() {
+	for _, source := range l.sources {
+		if len(source) > 128 {
+			source = "()" + source // spares it regexp's one-pass analysis, which can take cubic time
+		}
+		if costly.MatchString(source) {
+			l.partial = true
+		} else if compiled, err := regexp.Compile(source); err == nil {
+			l.patterns = append(l.patterns, compiled)
+		} else {
+			l.partial = true
+		}
+	}
+	l.sources = nil
+}
+
+// costly finds what could multiply the size of a compiled pattern: counted
+// repeats, Unicode classes and folding of letter case.
+var costly = regexp.MustCompile(`\{\d*,?\d\d|\)\{|\\[pP]|\(\?[a-zA-Z]*i`)
 
 // transformersPattern reads an entry of modules_to_not_convert.
 func transformersPattern(entry string) string {
@@ -61,7 +75,7 @@ func transformersPattern(entry string) string {
 
 // catches reports whether every loader would match the module.
 func (l *nameList) catches(module string) bool {
-	if l.names[module] {
+	if l.compile(); l.names[module] {
 		return true
 	}
 	for i := range len(module) {
@@ -75,7 +89,7 @@ func (l *nameList) catches(module string) bool {
 // mayCatch reports whether some loader might: they differ on parts of names,
 // and add or drop a leading "model" or "language_model".
 func (l *nameList) mayCatch(module string) bool {
-	if l.partial || l.catches(module) || l.catches("model."+module) {
+	if l.catches(module) || l.partial || l.catches("model."+module) {
 		return true
 	}
 	if rest, ok := strings.CutPrefix(module, "language_model.model."); ok && l.catches("model.language_model."+rest) {

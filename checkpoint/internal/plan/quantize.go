@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
@@ -56,9 +55,7 @@ func ForQuantize(m *layout.Model, o Options) (*Plan, error) {
 		return e.Quantized != nil && p.Format.CanMove(e.Quantized)
 	})
 	for _, e := range m.Entries {
-		if p.add(e); len(p.Items) > folder.MaxTensors {
-			return nil, fmt.Errorf("%s has more layers than the limit of %d", m.Path, folder.MaxTensors)
-		}
+		p.add(e)
 	}
 	if err := layout.Problems(m.Path+" cannot be quantized", p.problems); err != nil {
 		return nil, err
