@@ -89,21 +89,39 @@ func (c *Comparison) fault(tensor, format string, args ...any) {
 	c.Faults = append(c.Faults, Fault{Tensor: tensor, Cause: fmt.Sprintf(format, args...)})
 }
 
-// operands lists the tensors of m, with fused experts split where other has them so.
+// operands lists the tensors of m, with fused experts split unless other has
+// them in the same form.
 func operands(m, other *layout.Model) map[string]operand {
 	all := make(map[string]operand, len(m.Entries))
 	for _, e := range m.Entries {
-		if other.Entry(e.Name) == nil && m.Hints.Of(e.Name, e.Shape).Kind != role.Other && len(e.Shape) == 3 {
-			if parts, err := m.SplitExperts(e); err == nil && len(parts) > 0 && other.Entry(parts[0].Name) != nil {
-				for i := range parts {
-					all[parts[i].Name] = operand{e, &parts[i].Matrix}
-				}
-				continue
-			}
+		parts := expertsOf(m, e)
+		if len(parts) == 0 || !hasOtherForm(other, e.Name, parts[0]) {
+			all[e.Name] = operand{entry: e}
+			continue
 		}
-		all[e.Name] = operand{entry: e}
+		for i := range parts {
+			all[parts[i].Name] = operand{e, &parts[i].Matrix}
+		}
 	}
 	return all
+}
+
+// expertsOf returns the layers of an entry, if it is fused experts that can be split.
+func expertsOf(m *layout.Model, e *layout.Entry) []weight.Part {
+	if e == nil || len(e.Shape) != 3 || m.Hints.Of(e.Name, e.Shape).Kind == role.Other {
+		return nil
+	}
+	parts, _ := m.SplitExperts(e)
+	return parts
+}
+
+// hasOtherForm reports whether m has the named experts split, or with other axes than first.
+func hasOtherForm(m *layout.Model, name string, first weight.Part) bool {
+	if m.Entry(name) == nil {
+		return m.Entry(first.Name) != nil
+	}
+	parts := expertsOf(m, m.Entry(name))
+	return len(parts) > 0 && parts[0].Matrix.Transposed != first.Matrix.Transposed
 }
 
 // match returns the tensors that can be compared, by name, and notes the rest.

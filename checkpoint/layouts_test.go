@@ -258,6 +258,18 @@ func TestNonFiniteWeightsAreRefused(t *testing.T) {
 	})
 }
 
+func TestNaNIsNotMoved(t *testing.T) {
+	for name, c := range map[string]struct{ tensor, layout string }{
+		"ct-fp8-dynamic": {"weight", "fbgemm"}, "modelopt-nvfp4": {"weight_scale", "compressed-tensors"},
+	} {
+		for _, code := range []byte{0x7F, 0xFF} {
+			src := altered(t, name, func(all tensors, _ object) { all[mlp+"up_proj."+c.tensor].Bytes()[99] = code })
+			_, err := plan(t, src, options{Layout: c.layout}).Write(t.Context(), filepath.Join(t.TempDir(), "out"), checkpoint.WriteOptions{})
+			wantError(t, err, "up_proj", "NaN")
+		}
+	}
+}
+
 func TestRangeOfHalfPrecision(t *testing.T) {
 	// NVFP4's global scale for weights this small is beyond F16.
 	src := model(t, object{"dtype": "float16"}, tensors{"a.weight": edit(gaussian(dtype.F16, "", 16, 64), func(x []float32) {
@@ -313,6 +325,23 @@ func TestCompareMeasures(t *testing.T) {
 	}
 	if diff := cmp.Diff(want, compare(t, a, b).Tensors); diff != "" {
 		t.Error(diff)
+	}
+}
+
+func TestCompareSeesWhatF32CannotHold(t *testing.T) {
+	side := func(step int64) string {
+		return file(t, tensors{
+			"int32": must(tensor.Of([]int32{-1<<30 + int32(step)}, 1)), "int64": must(tensor.Of([]int64{1<<62 + step}, 1)),
+			"f64": must(tensor.Of([]float64{1 + float64(step)/(1<<40)}, 1)),
+		}, nil)
+	}
+	a := side(0)
+	wantClose(t, a, a, 0)
+	want := map[string]float64{"int32": 0x1p-30, "int64": 0x1p-62, "f64": 0x1p-40}
+	for _, d := range compare(t, a, side(1)).Tensors {
+		if math.Abs(d.Relative/want[d.Name]-1) > 1e-6 {
+			t.Errorf("%s is off by %g, want %g", d.Name, d.Relative, want[d.Name])
+		}
 	}
 }
 

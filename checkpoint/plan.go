@@ -49,8 +49,8 @@ func (m *Model) PlanQuantize(o QuantizeOptions) (*Plan, error) {
 }
 
 // PlanDequantize plans a dense model of BF16, F16 or F32 values. If t is 0 it is
-// the model's own type, else BF16. If t is another type, tensors of the model's
-// own type are cast to it too.
+// the model's own type, else BF16. Otherwise dense tensors of 16 bits, or of the
+// model's own type, are cast to t too.
 func (m *Model) PlanDequantize(t dtype.Type) (*Plan, error) {
 	if err := m.check(); err != nil {
 		return nil, err

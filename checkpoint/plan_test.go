@@ -3,6 +3,7 @@ package checkpoint_test
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -186,8 +187,12 @@ func TestFusedExpertsAreSplit(t *testing.T) {
 			got, _ := quantize(t, src, options{Scheme: scheme})
 			wantSameTensors(t, stored(got), stored(want))
 			wantClose(t, src, got, 0.11)
-			if c.modelType == "llama4" {
-				wantWarning(t, must(open(t, got).PlanDequantize(0)).Outline().Warnings, "needs them fused")
+			back := dequantize(t, got, 0)
+			wantClose(t, got, back, 0)
+			wantClose(t, src, back, 0.11)
+			want3D := map[string]tensors{"llama4": transposed, "qwen3_vl_moe": upright}[c.modelType][mlp+"experts.down_proj"]
+			if got3D := stored(back)[mlp+"experts.down_proj"]; (got3D == nil) != (want3D == nil) || got3D != nil && got3D.String() != want3D.String() {
+				t.Errorf("%s: down_proj is dequantized to %v, want %v", c.modelType, got3D, want3D)
 			}
 		}
 	}
@@ -199,6 +204,57 @@ func TestFusedExpertsAreSplit(t *testing.T) {
 	wantSame(t, "gate_up_proj", stored(dst)[mlp+"experts.gate_up_proj"], gateUp)
 	if !ignores(dst, mlp+"experts.0.down_proj") {
 		t.Errorf("the skip list is %v", settings(dst)["ignore"])
+	}
+}
+
+func TestExpertsAreJoinedAgain(t *testing.T) {
+	const experts, hidden, inner = 11, 384, 128 // by name, expert 10 comes before 2
+	shards := []tensors{{}, {}}
+	for i := range experts {
+		prefix := fmt.Sprint(mlp, "experts.", i)
+		maps.Copy(shards[i%2], weights(map[string][]int{
+			prefix + ".gate_proj.weight": {inner, hidden}, prefix + ".up_proj.weight": {inner, hidden}, prefix + ".down_proj.weight": {hidden, inner},
+		}))
+	}
+	config := object{"model_type": "llama4"}
+	src := model(t, config, shards...)
+	for _, scheme := range []string{"fp8", "fp8-block", "int4", "int4-asym", "nvfp4", "ternary"} {
+		quantized, _ := quantize(t, src, options{Scheme: scheme})
+		wantClose(t, quantized, dequantize(t, quantized, 0), 0)
+		m, want := open(t, quantized), tensors{}
+		for name, layers := range map[string][]string{"gate_up_proj": {"gate_proj", "up_proj"}, "down_proj": {"down_proj"}} {
+			var data []byte
+			var cols int
+			for i := range experts {
+				for _, layer := range layers {
+					x := must(m.Dense(fmt.Sprint(mlp, "experts.", i, ".", layer, ".weight")))
+					data, cols = append(data, x.Bytes()...), x.Shape()[1]
+				}
+			}
+			want[mlp+"experts."+name] = swapLastAxes(raw(dtype.BF16, string(data), experts, len(data)/2/experts/cols, cols))
+		}
+		for _, modelType := range []string{"llama4", "qwen3_vl_moe"} {
+			same := model(t, object{"model_type": modelType, "quantization_config": settings(quantized)}, stored(quantized))
+			wantSameTensors(t, stored(dequantize(t, same, 0)), want)
+		}
+	}
+
+	maps.Copy(shards[0], weights(map[string][]int{mlp + "experts.3.up_proj.bias": {inner}}))
+	quantized, _ := quantize(t, model(t, config, shards...), options{})
+	dst, report := write(t, must(open(t, quantized).PlanDequantize(0)))
+	wantWarning(t, report.Warnings, "needs them fused")
+	wantClose(t, quantized, dst, 0)
+}
+
+func TestAGivenTypeReachesEveryNarrowTensor(t *testing.T) {
+	// No config says that this model is F16.
+	src := file(t, tensors{"a.weight": gaussian(dtype.F16, "", 8, 32), "a.bias": gaussian(dtype.F16, "", 8), "A_log": scalar(1)}, nil)
+	quantized, _ := quantize(t, src, options{})
+	for _, to := range []dtype.Type{dtype.BF16, dtype.F16, dtype.F32} {
+		all := stored(dequantize(t, quantized, to))
+		if all["a.weight"].DType() != to || all["a.bias"].DType() != to || all["A_log"].DType() != dtype.F32 {
+			t.Errorf("to %v: got %v", to, all)
+		}
 	}
 }
 

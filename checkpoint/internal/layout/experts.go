@@ -70,14 +70,14 @@ func (m *Model) SplitExperts(e *Entry) ([]weight.Part, error) {
 	if !known {
 		return nil, fmt.Errorf("the axes of fused experts are not known for model type %q", cmp.Or(m.Hints.ModelType, "none"))
 	}
-	if expertParts[own] == nil || e.Quantized != nil || len(e.Shape) != 3 {
-		return nil, fmt.Errorf("fused experts of this name and of shape %v are not handled", e.Shape)
+	if expertParts[own] == nil || e.Quantized != nil || len(e.Shape) != 3 || !weight.IsFloat(e.Tensor.DType) {
+		return nil, fmt.Errorf("fused experts of this name, as %s of shape %v, are not handled", e.Format(), e.Shape)
 	}
 	transposed, err := m.expertsTransposed(parent, e.Name[len(module):])
 	if err != nil {
 		return nil, err
 	}
-	parts := splitStack(e.Tensor, transposed)
+	parts := SplitStack(e.Tensor, transposed)
 	for _, part := range parts {
 		if m.Entry(part.Name) != nil {
 			return nil, fmt.Errorf("its part %s is also stored by itself", part.Name)
@@ -86,8 +86,8 @@ func (m *Model) SplitExperts(e *Entry) ([]weight.Part, error) {
 	return parts, nil
 }
 
-// splitStack views a dense tensor that has one of the names in expertParts.
-func splitStack(t *weight.Tensor, transposed bool) (parts []weight.Part) {
+// SplitStack views a dense tensor of fused experts as their layers.
+func SplitStack(t *weight.Tensor, transposed bool) (parts []weight.Part) {
 	parent, own := role.Split(role.Module(t.Name))
 	for i := range t.Shape[0] {
 		matrix := weight.Stacked(t, i, transposed)
@@ -120,4 +120,57 @@ func (m *Model) expertsTransposed(parent, suffix string) (bool, error) {
 		return true, nil
 	}
 	return false, fmt.Errorf("the shapes %v and %v are not those of %s experts", g, d, m.family())
+}
+
+// Stack is a tensor of fused experts that a model holds as separate layers.
+type Stack struct {
+	Name       string
+	Shape      []int
+	Transposed bool     // the shape is [experts, inputs, outputs]
+	Layers     []*Entry // in the order of SplitStack
+}
+
+// JoinExperts undoes SplitExperts for each set of experts that is regular, and
+// holds nothing but its weights.
+func (m *Model) JoinExperts() (stacks []Stack) {
+	for _, e := range m.Entries {
+		if parent, ok := strings.CutSuffix(e.Name, ".0.down_proj.weight"); ok && strings.HasSuffix(parent, ".experts") && len(e.Shape) == 2 {
+			stacks = append(stacks, m.joinExperts(parent, e.Shape[0], e.Shape[1])...)
+		}
+	}
+	return stacks
+}
+
+func (m *Model) joinExperts(parent string, hidden, inner int) []Stack {
+	first, _ := m.search(parent + ".")
+	end, _ := m.search(parent + "/") // the byte after a dot
+	experts := (end - first) / 3
+	if experts*3 != end-first || experts > maxExperts {
+		return nil
+	}
+	// Models are published transposed. But where either form is allowed,
+	// transformers takes a square matrix as upright, without an error.
+	transposed := !expertAxes[m.family()].upright || hidden != inner && hidden != 2*inner
+	stacks := []Stack{
+		{Name: parent + ".gate_up_proj", Shape: []int{experts, 2 * inner, hidden}, Transposed: transposed},
+		{Name: parent + ".down_proj", Shape: []int{experts, hidden, inner}, Transposed: transposed},
+	}
+	for s := range stacks {
+		stack := &stacks[s]
+		_, own := role.Split(stack.Name)
+		shape := []int{stack.Shape[1] / len(expertParts[own]), stack.Shape[2]}
+		if transposed {
+			slices.Reverse(stack.Shape[1:])
+		}
+		for i := range experts {
+			for _, layer := range expertParts[own] {
+				e := m.Entry(expertName(parent, i, layer))
+				if e == nil || e.Bytes == 0 || !slices.Equal(e.Shape, shape) || e.Quantized == nil && e.Tensor.DType != m.DType {
+					return nil
+				}
+				stack.Layers = append(stack.Layers, e)
+			}
+		}
+	}
+	return stacks
 }

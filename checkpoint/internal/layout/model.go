@@ -83,11 +83,15 @@ func (e *Entry) Expert(index int, transposed bool) weight.Matrix {
 
 // Entry returns the named entry, or nil.
 func (m *Model) Entry(name string) *Entry {
-	i, found := slices.BinarySearchFunc(m.Entries, name, func(e *Entry, name string) int { return strings.Compare(e.Name, name) })
+	i, found := m.search(name)
 	if !found {
 		return nil
 	}
 	return m.Entries[i]
+}
+
+func (m *Model) search(name string) (int, bool) {
+	return slices.BinarySearchFunc(m.Entries, name, func(e *Entry, name string) int { return strings.Compare(e.Name, name) })
 }
 
 // Err returns the fatal faults as one error.

@@ -139,7 +139,7 @@ func (p *Plan) output(it *Item) *layout.Stored {
 	case it.Action == Copy:
 		return &layout.Stored{Tensors: []*weight.Tensor{e.Tensor}}
 	case !it.Quantized():
-		t := weight.NewTensor(it.Name, p.DType, e.Shape...)
+		t := weight.NewTensor(it.Name, p.DType, it.Shape()...)
 		return &layout.Stored{Tensors: []*weight.Tensor{t}, Matrix: weight.Flat(t)}
 	case it.isStack():
 		return p.Format.Store(it.Name, new(it.matrix()), e.Shape[0])
@@ -167,6 +167,12 @@ func (p *Plan) Jobs(shard *Shard) iter.Seq2[[]layout.Constant, []stream.Job] {
 func (p *Plan) appendJobs(jobs []stream.Job, it *Item, output *layout.Stored) []stream.Job {
 	if it.Action == Copy {
 		return append(jobs, stream.Job{Name: it.Name, Copy: it.Entry.Tensor})
+	}
+	if it.joined != nil {
+		for i, part := range layout.SplitStack(output.Tensors[0], it.joined.Transposed) {
+			jobs = append(jobs, stream.Job{Name: it.Name, From: it.joined.Layers[i].Matrix(), To: part.Matrix, Decoded: p.DType})
+		}
+		return jobs
 	}
 	job := stream.Job{Name: it.Name, From: it.matrix(), To: output.Matrix, Move: it.Action == Move, Decoded: p.DType}
 	if it.isStack() {

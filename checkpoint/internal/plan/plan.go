@@ -27,7 +27,8 @@ const (
 	Cast       Action = "cast"
 )
 
-// Item is one tensor of the model, or one layer out of fused experts.
+// Item is one tensor of the model, one layer out of fused experts, or a tensor
+// that joins such layers again.
 type Item struct {
 	Name        string
 	Entry       *layout.Entry
@@ -36,22 +37,32 @@ type Item struct {
 	OutputBytes int64
 
 	part     *weight.Matrix // nil for the whole entry
+	joined   *layout.Stack  // nil unless Entry is only the first of several
 	misfit   int            // the number of inputs, if the shape does not fit the format
 	partners []*Item        // those that share its global scale, itself included
 }
 
 // Shape returns the dimensions of the item's values.
 func (it *Item) Shape() []int {
-	if it.part != nil {
+	switch {
+	case it.part != nil:
 		return []int{it.part.Rows, it.part.Cols}
+	case it.joined != nil:
+		return it.joined.Shape
 	}
 	return it.Entry.Shape
 }
 
 // SourceBytes returns the item's size in the source.
-func (it *Item) SourceBytes() int64 {
-	if it.part != nil {
+func (it *Item) SourceBytes() (bytes int64) {
+	switch {
+	case it.part != nil:
 		return it.part.Bytes()
+	case it.joined != nil:
+		for _, e := range it.joined.Layers {
+			bytes += e.Bytes
+		}
+		return bytes
 	}
 	return it.Entry.Bytes
 }
@@ -132,25 +143,45 @@ func ForDequantize(m *layout.Model, t dtype.Type) (*Plan, error) {
 		return nil, fmt.Errorf("%s cannot be dequantized: %w", m.Path, err)
 	}
 	p.DType = cmp.Or(t, m.DType)
-	changed, split := false, false
 	for _, e := range m.Entries {
 		it := &Item{Name: e.Name, Entry: e}
 		it.leave("")
 		// Tensors that the model keeps wider than its compute type stay so.
-		if it.Action == Copy && e.Tensor.DType == m.DType && p.DType != m.DType {
+		own := e.Tensor.DType
+		if it.Action == Copy && t != 0 && own != t && (own == m.DType || own == dtype.BF16 || own == dtype.F16) {
 			it.Action = Cast
 		}
 		p.Items = append(p.Items, it)
-		changed = changed || it.Action != Copy
-		split = split || strings.Contains(e.Name, ".experts.0.")
 	}
-	if !changed {
+	if !slices.ContainsFunc(p.Items, func(it *Item) bool { return it.Action != Copy }) {
 		return nil, fmt.Errorf("%s is not quantized", m.Path)
 	}
-	if split && m.NeedsFusedExperts() {
-		p.warnf("the experts stay separate linear layers, but transformers needs them fused for model type %s", m.Hints.ModelType)
+	if m.NeedsFusedExperts() {
+		p.joinExperts()
 	}
 	return p, p.layOut(nil)
+}
+
+// joinExperts puts fused tensors in the place of their layers.
+func (p *Plan) joinExperts() {
+	taken := map[*layout.Entry]bool{}
+	var joined []*Item
+	for _, stack := range p.Model.JoinExperts() {
+		joined = append(joined, &Item{Name: stack.Name, Entry: stack.Layers[0], Action: Dequantize, joined: &stack})
+		for _, e := range stack.Layers {
+			taken[e] = true
+		}
+	}
+	p.Items = append(slices.DeleteFunc(p.Items, func(it *Item) bool { return taken[it.Entry] }), joined...)
+	p.sortItems()
+	if i := slices.IndexFunc(p.Items, func(it *Item) bool { return strings.Contains(it.Name, ".experts.0.") }); i >= 0 {
+		p.warnf("experts such as %s are irregular and stay separate layers, but transformers needs them fused for model type %s",
+			role.Module(p.Items[i].Name), p.Model.Hints.ModelType)
+	}
+}
+
+func (p *Plan) sortItems() {
+	slices.SortFunc(p.Items, func(a, b *Item) int { return strings.Compare(a.Name, b.Name) })
 }
 
 // modules lists the linear layers of the output, and those that the files lack.

@@ -60,7 +60,7 @@ func ForQuantize(m *layout.Model, o Options) (*Plan, error) {
 	if err := layout.Problems(m.Path+" cannot be quantized", p.problems); err != nil {
 		return nil, err
 	}
-	slices.SortFunc(p.Items, func(a, b *Item) int { return strings.Compare(a.Name, b.Name) })
+	p.sortItems()
 	p.keepUnitsTogether()
 	if !slices.ContainsFunc(p.Items, (*Item).Quantized) {
 		return nil, fmt.Errorf("%s has nothing to quantize%s", m.Path, p.tally())
@@ -222,7 +222,7 @@ func (p *planner) keepUnitsTogether() {
 	}
 	p.Items = items
 	if len(whole) > 0 {
-		slices.SortFunc(p.Items, func(a, b *Item) int { return strings.Compare(a.Name, b.Name) })
+		p.sortItems()
 	}
 }
 

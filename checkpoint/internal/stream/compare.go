@@ -1,7 +1,9 @@
 package stream
 
 import (
+	"cmp"
 	"context"
+	"encoding/binary"
 	"math"
 	"sync/atomic"
 
@@ -112,8 +114,53 @@ func (c *comparison) compare(w *worker, tile int) (err error) {
 			finite = false
 		}
 	}
-	if finite {
-		c.sums[tile], err = difference(values[1], values[0])
+	if !finite {
+		return nil
+	}
+	c.sums[tile], err = difference(values[1], values[0])
+	if format := c.Matrices[0].DType(); err == nil && c.isWide(0) && c.isWide(1) && format == c.Matrices[1].DType() {
+		err = c.measureWide(w, tile, format)
 	}
 	return err
+}
+
+// isWide reports whether a side holds numbers that F32 would round.
+func (c *comparison) isWide(side int) bool {
+	m := &c.Matrices[side]
+	return m.Spec == nil && m.DType().Bits() >= 32 && m.DType() != dtype.F32
+}
+
+// measureWide takes the differences of a tile again, before they are rounded.
+func (c *comparison) measureWide(w *worker, tile int, format dtype.Type) error {
+	t, width := c.tiling.Tile(tile), format.Bits()/8
+	size := t.Rows * t.Cols * width
+	both := w.gathered.Get(2 * size)
+	a, b := both[:size], both[size:]
+	if err := cmp.Or(c.Matrices[0].ReadDense(a, t, &w.scratch), c.Matrices[1].ReadDense(b, t, &w.scratch)); err != nil {
+		return err
+	}
+	sums := Sums{Reference: c.sums[tile].Reference}
+	for i := 0; i < size; i += width {
+		d := distance(format, a[i:], b[i:])
+		sums.add(Sums{Error: d * d, Largest: d})
+	}
+	c.sums[tile] = sums
+	return nil
+}
+
+// distance returns how far apart the first elements of a and b are.
+func distance(format dtype.Type, a, b []byte) float64 {
+	le := binary.LittleEndian
+	x, y := uint64(le.Uint32(a)), uint64(le.Uint32(b))
+	if format.Bits() == 64 {
+		x, y = le.Uint64(a), le.Uint64(b)
+	}
+	switch format {
+	case dtype.F64:
+		return math.Abs(math.Float64frombits(x) - math.Float64frombits(y))
+	case dtype.Int32, dtype.Int64: // with the sign flipped they are in the order of unsigned numbers
+		sign := uint64(1) << (format.Bits() - 1)
+		x, y = x^sign, y^sign
+	}
+	return float64(max(x, y) - min(x, y))
 }

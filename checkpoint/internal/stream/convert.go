@@ -218,6 +218,9 @@ func (c *conversion) move(w *worker, t weight.Tile) (engine.Planes, error) {
 	if err != nil {
 		return p, err
 	}
+	if c.spec.Elem == dtype.E4M3FN && hasE4M3NaN(p.Codes) {
+		return p, errNotFinite
+	}
 	if p.Global = convert(p.Global); math.IsInf(float64(p.Global), 0) && c.spec.Rule != c.From.Spec.Rule {
 		p.Global = 1 // the source multiplies by zero
 		clear(p.Codes)
@@ -306,7 +309,11 @@ func hasFiniteScales(p *engine.Planes) bool {
 	case dtype.E8M0:
 		return bytes.IndexByte(p.Scales, 0xFF) < 0
 	case dtype.E4M3FN:
-		return p.Global > 0 && p.Global <= math.MaxFloat32 && bytes.IndexByte(p.Scales, 0x7F) < 0
+		return p.Global > 0 && p.Global <= math.MaxFloat32 && !hasE4M3NaN(p.Scales)
 	}
 	return isFinite(engine.Matrix{DType: p.ScaleType, Data: p.Scales})
+}
+
+func hasE4M3NaN(codes []byte) bool {
+	return bytes.IndexByte(codes, 0x7F) >= 0 || bytes.IndexByte(codes, 0xFF) >= 0
 }
