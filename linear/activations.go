@@ -138,7 +138,7 @@ func (w *worker) widen(src []byte, format dtype.Type, weights *weights) []float3
 }
 
 func (p *preparation) quantize(dst []byte, stats []matmul.Stat, src []byte, worker *worker) {
-	w, floor, bitnet := p.w, float32(tinyFloor), p.w.format.Codec == matmul.Ternary
+	w, floor, bitnet := p.w, float32(tinyFloor), p.w.isTernary()
 	if bitnet {
 		floor = bitnetFloor
 	}

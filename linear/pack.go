@@ -35,6 +35,9 @@ func (p *packer) pack(w *weights, src *source, threads int) error {
 	w.rows, w.cols, p.grid = src.view()
 	w.panels, w.fine, w.bias = shapes.CeilDiv(w.rows, panelRows), nil, w.bias[:0]
 	fits := w.setGroups(p.grid.blockCols)
+	if w.isTernary() && w.groupCols <= matmul.MaxStackedCols && matmul.Fast(matmul.Stacked, matmul.XInt8) {
+		w.format.Codec = matmul.Stacked
+	}
 	if w.rows == 0 || w.cols == 0 {
 		return nil
 	}
@@ -81,6 +84,9 @@ func (p *packer) chooseScaleHeader() {
 	}
 	if shift := bits.TrailingZeros32(used); low <= high && (high-low)>>shift < 256 {
 		format.Header, format.ScaleShift, format.ScaleBase = matmul.ByteScales, uint64(shift), low
+		// Four significant bits times four fit BF16, and this range leaves room for any element.
+		const fourBits, least, greatest = 20, (127 - 60) << 23, (127 + 60) << 23
+		format.ScalesFold = format.Codec != matmul.Int8 && shift >= fourBits && low >= least && high <= greatest
 	}
 }
 

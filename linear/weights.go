@@ -35,6 +35,8 @@ type weights struct {
 
 func (w *weights) takesInt8() bool { return w.format.Codec.IsInteger() && w.fine == nil }
 
+func (w *weights) isTernary() bool { return w.format.Codec <= matmul.Stacked }
+
 func (w *weights) paddedCols() int { return w.groups * w.groupCols }
 
 func (w *weights) panelBytes() int { return w.groups * w.groupBytes }
@@ -48,7 +50,7 @@ func (w *weights) setGroups(blockCols int) (fits bool) {
 	}
 	fits, longest := blockCols >= w.cols, maxFloatCols
 	switch {
-	case fits && w.format.Codec == matmul.Ternary:
+	case fits && w.isTernary():
 		longest = maxTernaryCols
 	case fits && w.format.Codec.IsInteger():
 		longest = maxIntegerCols

@@ -43,8 +43,8 @@ func (c Case) Run() (Result, error) {
 }
 
 const (
-	rounds    = 7
-	leastSpan = 4 * time.Millisecond // of one sample, to swamp the clock's resolution
+	rounds    = 15
+	leastSpan = 2 * time.Millisecond // of one sample, to swamp the clock's resolution
 )
 
 // Alternate returns the median seconds per call of each function. They take

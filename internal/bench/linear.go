@@ -3,6 +3,7 @@ package bench
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/lowbit-go/lowbit/dtype"
@@ -123,12 +124,13 @@ func (o *operands) measureLinear(r *Result, format dtype.Type) error {
 	read, multiply := o.newReader(layers.Bytes, len(layers.copies), threads), &multiplier{peak}
 	seconds := Alternate(
 		func() { err = layers.Next().ForwardInto(y, x) },
-		func() { read.next(false) },
-		func() { read.next(true) },
 		func() { parallel.Run(multiply, threads, threads) },
+		func() { read.next(matmul.Plainly) },
+		func() { read.next(matmul.Prefetching) },
+		func() { read.next(matmul.SideBySide) },
 	)
 	peaks := float64(m) * float64(n) * float64(k) / float64(peakRounds*peak.PerRound*threads)
-	r.Seconds, r.LimitSeconds, r.ISA = seconds[0], max(min(seconds[1], seconds[2]), seconds[3]*peaks), product.Level.String()
+	r.Seconds, r.LimitSeconds, r.ISA = seconds[0], max(seconds[1]*peaks, slices.Min(seconds[2:])), product.Level.String()
 	return err
 }
 
@@ -139,6 +141,9 @@ func kernelOf(element dtype.Type, rounding linear.Rounding) (*matmul.Product, ma
 	case rounding == linear.RoundInt8:
 		operand = matmul.XInt8
 		codec = map[int]matmul.Codec{2: matmul.Ternary, 4: matmul.Nibble, 8: matmul.Int8}[element.Bits()]
+		if codec == matmul.Ternary && matmul.Fast(matmul.Stacked, operand) {
+			codec = matmul.Stacked
+		}
 	case rounding == linear.RoundBF16 && matmul.Fast(matmul.BF16, matmul.XBF16):
 		codec, operand = matmul.BF16, matmul.XBF16
 	}
@@ -158,7 +163,7 @@ func (m *multiplier) Do(_, _ int) { m.Run(peakRounds) }
 type reader struct {
 	data                []byte
 	start, size, shares int
-	eager               bool
+	way                 matmul.Way
 }
 
 func (o *operands) newReader(size, copies, threads int) *reader {
@@ -170,16 +175,16 @@ func (o *operands) newReader(size, copies, threads int) *reader {
 	return &reader{data: data, size: size, shares: threads}
 }
 
-func (r *reader) next(eager bool) {
+func (r *reader) next(way matmul.Way) {
 	if r.start += r.size; r.start == len(r.data) {
 		r.start = 0
 	}
-	r.eager = eager
+	r.way = way
 	parallel.Run(r, r.shares, r.shares)
 }
 
 // Do reads one thread's share.
 func (r *reader) Do(_, share int) {
 	length := r.size / r.shares &^ 255
-	matmul.Read(r.data[r.start+share*length:][:length], r.eager)
+	matmul.Read(r.data[r.start+share*length:][:length], r.way)
 }

@@ -22,37 +22,35 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
 
 skip2:
 	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R11, R11
 
-strip5:
+strip6:
 	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y9
@@ -67,7 +65,7 @@ strip5:
 	VXORPS       X8, X8, X8
 	MOVQ         Tile_Cols+0(AX), R12
 
-columns6:
+columns7:
 	VPAND        (BX), Y0, Y1
 	VPSHUFB      constant2<>+0(SB), Y1, Y10
 	VCVTDQ2PS    Y10, Y10
@@ -386,22 +384,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x40, R9
 	SUBQ         $0x10, R12
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R11*4), Y10
 	VMOVUPS 32(DX)(R11*4), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -410,26 +408,26 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8)(R11*4), Y10, Y5
 	VMOVUPS     Y5, (R8)(R11*4)
 	VFMADD213PS 32(R8)(R11*4), Y11, Y6
 	VMOVUPS     Y6, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R11*4), Y10
 	VMOVUPS 96(DX)(R11*4), Y11
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX)(R11*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -438,19 +436,19 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R11*4), Y10, Y7
 	VMOVUPS     Y7, 64(R8)(R11*4)
 	VFMADD213PS 96(R8)(R11*4), Y11, Y8
 	VMOVUPS     Y8, 96(R8)(R11*4)
 	ADDQ        $0x20, R11
 	CMPQ        R11, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -870,37 +868,35 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y10, (R8)
+	VMOVUPS Y10, 32(R8)
+	VMOVUPS Y10, 64(R8)
+	VMOVUPS Y10, 96(R8)
+	VMOVUPS Y10, 128(R8)
+	VMOVUPS Y10, 160(R8)
+	VMOVUPS Y10, 192(R8)
+	VMOVUPS Y10, 224(R8)
 
 skip2:
 	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R11, R11
 
-strip5:
+strip6:
 	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y10
@@ -910,7 +906,7 @@ strip5:
 	VMOVUPS      Y10, 64(DI)
 	VMOVUPS      Y10, 96(DI)
 	CMPB         Format_Header+0(AX), $0x03
-	JNE          skip6
+	JNE          skip7
 	VPMOVZXBD    256(DX)(R11*1), Y10
 	VCVTDQ2PS    Y10, Y10
 	VMOVUPS      Y10, (DI)
@@ -924,14 +920,14 @@ strip5:
 	VCVTDQ2PS    Y10, Y10
 	VMOVUPS      Y10, 96(DI)
 
-skip6:
+skip7:
 	VXORPS X6, X6, X6
 	VXORPS X7, X7, X7
 	VXORPS X8, X8, X8
 	VXORPS X9, X9, X9
 	MOVQ   Tile_Cols+0(AX), R12
 
-columns7:
+columns8:
 	VPAND        (BX), Y0, Y2
 	VPSHUFB      Y2, Y1, Y2
 	VPSHUFB      constant2<>+0(SB), Y2, Y11
@@ -1098,22 +1094,22 @@ columns7:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x20, R9
 	SUBQ         $0x08, R12
-	JG           columns7
+	JG           columns8
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip9
-	JA           skip11
+	JE           skip10
+	JA           skip12
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
-	JMP          join10
+	JMP          join11
 
-skip11:
+skip12:
 	VMOVUPS (DX)(R11*4), Y11
 	VMOVUPS 32(DX)(R11*4), Y12
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -1122,26 +1118,26 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
-join8:
+join9:
 	VFMADD213PS (R8)(R11*4), Y11, Y6
 	VMOVUPS     Y6, (R8)(R11*4)
 	VFMADD213PS 32(R8)(R11*4), Y12, Y7
 	VMOVUPS     Y7, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip13
-	JA          skip15
+	JE          skip14
+	JA          skip16
 	VMOVUPS     constant6<>+0(SB), Y11
 	VMOVUPS     constant6<>+0(SB), Y12
-	JMP         join14
+	JMP         join15
 
-skip15:
+skip16:
 	VMOVUPS 64(DX)(R11*4), Y11
 	VMOVUPS 96(DX)(R11*4), Y12
 
-join14:
-	JMP join12
+join15:
+	JMP join13
 
-skip13:
+skip14:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    16(DX)(R11*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -1150,19 +1146,19 @@ skip13:
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
-join12:
+join13:
 	VFMADD213PS 64(R8)(R11*4), Y11, Y8
 	VMOVUPS     Y8, 64(R8)(R11*4)
 	VFMADD213PS 96(R8)(R11*4), Y12, Y9
 	VMOVUPS     Y9, 96(R8)(R11*4)
 	ADDQ        $0x20, R11
 	CMPQ        R11, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -1401,6 +1397,298 @@ columns5:
 	VZEROUPPER
 	RET
 
+// func decodeScaledNibbleToF32AVX2(t *Tile)
+// Requires: AVX, AVX2, MMX+
+TEXT ·decodeScaledNibbleToF32AVX2(SB), $200-8
+	MOVQ           t+0(FP), AX
+	MOVQ           Tile_Codes+0(AX), CX
+	MOVQ           Tile_Headers+0(AX), DX
+	VMOVUPS        constant7<>+0(SB), Y0
+	VBROADCASTI128 Format_Table+0(AX), Y1
+	LEAQ           64(SP), DI
+	ANDQ           $-64, DI
+	MOVQ           Tile_X+0(AX), R8
+	MOVQ           Tile_Groups+0(AX), BX
+	MOVQ           BX, 192(SP)
+
+group1:
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
+	CMPB       Format_Header+0(AX), $0x02
+	JB         skip2
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
+
+skip2:
+	ADDQ CX, SI
+	XORL R10, R10
+
+strip3:
+	LEAQ         (CX)(R10*4), BX
+	VPBROADCASTD Format_Offset+0(AX), Y6
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      Y6, (DI)
+	VMOVUPS      Y6, 32(DI)
+	VMOVUPS      Y6, 64(DI)
+	VMOVUPS      Y6, 96(DI)
+	CMPB         Format_Header+0(AX), $0x03
+	JNE          skip4
+	VPMOVZXBD    256(DX)(R10*1), Y6
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      Y6, (DI)
+	VPMOVZXBD    264(DX)(R10*1), Y6
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      Y6, 32(DI)
+	VPMOVZXBD    272(DX)(R10*1), Y6
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      Y6, 64(DI)
+	VPMOVZXBD    280(DX)(R10*1), Y6
+	VCVTDQ2PS    Y6, Y6
+	VMOVUPS      Y6, 96(DI)
+
+skip4:
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip6
+	JA      skip8
+	VMOVUPS constant6<>+0(SB), Y10
+	VMOVUPS constant6<>+0(SB), Y11
+	VMOVUPS constant6<>+0(SB), Y12
+	VMOVUPS constant6<>+0(SB), Y13
+	JMP     join7
+
+skip8:
+	VMOVUPS (DX)(R10*4), Y10
+	VMOVUPS 32(DX)(R10*4), Y11
+	VMOVUPS 64(DX)(R10*4), Y12
+	VMOVUPS 96(DX)(R10*4), Y13
+
+join7:
+	JMP join5
+
+skip6:
+	VPBROADCASTD Format_ScaleBase+0(AX), Y6
+	VPMOVZXBD    (DX)(R10*1), Y10
+	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
+	VPADDD       Y6, Y10, Y10
+	VPMOVZXBD    8(DX)(R10*1), Y11
+	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
+	VPADDD       Y6, Y11, Y11
+	VPMOVZXBD    16(DX)(R10*1), Y12
+	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
+	VPADDD       Y6, Y12, Y12
+	VPMOVZXBD    24(DX)(R10*1), Y13
+	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
+	VPADDD       Y6, Y13, Y13
+
+join5:
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
+
+columns9:
+	VPAND      (BX), Y0, Y2
+	VPSHUFB    Y2, Y1, Y2
+	VPSHUFB    constant2<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPAND      32(BX), Y0, Y3
+	VPSHUFB    Y3, Y1, Y3
+	VPSHUFB    constant2<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPAND      64(BX), Y0, Y4
+	VPSHUFB    Y4, Y1, Y4
+	VPSHUFB    constant2<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPAND      96(BX), Y0, Y5
+	VPSHUFB    Y5, Y1, Y5
+	VPSHUFB    constant2<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, (R9)
+	VMOVUPS    Y7, 32(R9)
+	VMOVUPS    Y8, 64(R9)
+	VMOVUPS    Y9, 96(R9)
+	VPSHUFB    constant3<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant3<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant3<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant3<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 256(R9)
+	VMOVUPS    Y7, 288(R9)
+	VMOVUPS    Y8, 320(R9)
+	VMOVUPS    Y9, 352(R9)
+	VPSHUFB    constant4<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant4<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant4<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant4<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 512(R9)
+	VMOVUPS    Y7, 544(R9)
+	VMOVUPS    Y8, 576(R9)
+	VMOVUPS    Y9, 608(R9)
+	VPSHUFB    constant5<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant5<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant5<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant5<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 768(R9)
+	VMOVUPS    Y7, 800(R9)
+	VMOVUPS    Y8, 832(R9)
+	VMOVUPS    Y9, 864(R9)
+	VMOVUPS    (BX), Y2
+	VPSRLW     $0x04, Y2, Y2
+	VPAND      Y2, Y0, Y2
+	VPSHUFB    Y2, Y1, Y2
+	VPSHUFB    constant2<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VMOVUPS    32(BX), Y3
+	VPSRLW     $0x04, Y3, Y3
+	VPAND      Y3, Y0, Y3
+	VPSHUFB    Y3, Y1, Y3
+	VPSHUFB    constant2<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VMOVUPS    64(BX), Y4
+	VPSRLW     $0x04, Y4, Y4
+	VPAND      Y4, Y0, Y4
+	VPSHUFB    Y4, Y1, Y4
+	VPSHUFB    constant2<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VMOVUPS    96(BX), Y5
+	VPSRLW     $0x04, Y5, Y5
+	VPAND      Y5, Y0, Y5
+	VPSHUFB    Y5, Y1, Y5
+	VPSHUFB    constant2<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 1024(R9)
+	VMOVUPS    Y7, 1056(R9)
+	VMOVUPS    Y8, 1088(R9)
+	VMOVUPS    Y9, 1120(R9)
+	VPSHUFB    constant3<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant3<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant3<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant3<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 1280(R9)
+	VMOVUPS    Y7, 1312(R9)
+	VMOVUPS    Y8, 1344(R9)
+	VMOVUPS    Y9, 1376(R9)
+	VPSHUFB    constant4<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant4<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant4<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant4<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 1536(R9)
+	VMOVUPS    Y7, 1568(R9)
+	VMOVUPS    Y8, 1600(R9)
+	VMOVUPS    Y9, 1632(R9)
+	VPSHUFB    constant5<>+0(SB), Y2, Y6
+	VCVTDQ2PS  Y6, Y6
+	VSUBPS     (DI), Y6, Y6
+	VPSHUFB    constant5<>+0(SB), Y3, Y7
+	VCVTDQ2PS  Y7, Y7
+	VSUBPS     32(DI), Y7, Y7
+	VPSHUFB    constant5<>+0(SB), Y4, Y8
+	VCVTDQ2PS  Y8, Y8
+	VSUBPS     64(DI), Y8, Y8
+	VPSHUFB    constant5<>+0(SB), Y5, Y9
+	VCVTDQ2PS  Y9, Y9
+	VSUBPS     96(DI), Y9, Y9
+	VMULPS     Y10, Y6, Y6
+	VMULPS     Y11, Y7, Y7
+	VMULPS     Y12, Y8, Y8
+	VMULPS     Y13, Y9, Y9
+	VMOVUPS    Y6, 1792(R9)
+	VMOVUPS    Y7, 1824(R9)
+	VMOVUPS    Y8, 1856(R9)
+	VMOVUPS    Y9, 1888(R9)
+	ADDQ       $0x00000800, R9
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
+	SUBQ       $0x08, R11
+	JG         columns9
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
+	JB         strip3
+	LEAQ       -128(R9), R8
+	ADDQ       Tile_CodeStride+0(AX), CX
+	ADDQ       Tile_HeaderStride+0(AX), DX
+	SUBQ       $0x01, 192(SP)
+	JG         group1
+	VZEROUPPER
+	RET
+
 // func floatInt8AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·floatInt8AVX2x1(SB), $208-8
@@ -1417,37 +1705,35 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y8, (R8)
+	VMOVUPS Y8, 32(R8)
+	VMOVUPS Y8, 64(R8)
+	VMOVUPS Y8, 96(R8)
+	VMOVUPS Y8, 128(R8)
+	VMOVUPS Y8, 160(R8)
+	VMOVUPS Y8, 192(R8)
+	VMOVUPS Y8, 224(R8)
 
 skip2:
 	MOVQ Tile_X+0(AX), R10
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R11, R11
 
-strip5:
+strip6:
 	LEAQ         (CX)(R11*4), BX
 	MOVQ         R10, R9
 	VPBROADCASTD Format_Offset+0(AX), Y8
@@ -1462,7 +1748,7 @@ strip5:
 	VXORPS       X7, X7, X7
 	MOVQ         Tile_Cols+0(AX), R12
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y0
 	VPSHUFB      constant2<>+0(SB), Y0, Y9
 	VCVTDQ2PS    Y9, Y9
@@ -1541,22 +1827,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R12
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R11*4), Y9
 	VMOVUPS 32(DX)(R11*4), Y10
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    (DX)(R11*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -1565,26 +1851,26 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join7:
+join8:
 	VFMADD213PS (R8)(R11*4), Y9, Y4
 	VMOVUPS     Y4, (R8)(R11*4)
 	VFMADD213PS 32(R8)(R11*4), Y10, Y5
 	VMOVUPS     Y5, 32(R8)(R11*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R11*4), Y9
 	VMOVUPS 96(DX)(R11*4), Y10
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    16(DX)(R11*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -1593,19 +1879,19 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R11*4), Y9, Y6
 	VMOVUPS     Y6, 64(R8)(R11*4)
 	VFMADD213PS 96(R8)(R11*4), Y10, Y7
 	VMOVUPS     Y7, 96(R8)(R11*4)
 	ADDQ        $0x20, R11
 	CMPQ        R11, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R10
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -1767,31 +2053,29 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), R9
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
 
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 600(SP)
 
-group3:
+group4:
 	CMPQ       SI, (SP)
-	JAE        skip4
+	JAE        skip5
 	PREFETCHT1 (SI)
 	PREFETCHT1 4096(SI)
 	PREFETCHT1 8192(SI)
 	PREFETCHT1 12288(SI)
 
-skip4:
+skip5:
 	ORQ    $0x00003000, SI
 	ADDQ   8(SP), SI
 	ANDQ   $-12289, SI
@@ -1806,7 +2090,7 @@ skip4:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R10
 
-columns5:
+columns6:
 	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
@@ -1933,35 +2217,35 @@ columns5:
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	CMPQ         SI, (SP)
-	JAE          skip6
+	JAE          skip7
 	PREFETCHT1   (SI)
 	PREFETCHT1   4096(SI)
 	PREFETCHT1   8192(SI)
 	PREFETCHT1   12288(SI)
 
-skip6:
+skip7:
 	ORQ     $0x00003000, SI
 	ADDQ    $0x40, SI
 	ANDQ    $-12289, SI
 	ADDQ    $0x00000100, BX
 	ADDQ    $0x10, R9
 	SUBQ    $0x04, R10
-	JG      columns5
+	JG      columns6
 	CMPB    Format_Header+0(AX), $0x01
-	JE      skip8
-	JA      skip10
+	JE      skip9
+	JA      skip11
 	VMOVUPS constant6<>+0(SB), Y10
 	VMOVUPS constant6<>+0(SB), Y11
-	JMP     join9
+	JMP     join10
 
-skip10:
+skip11:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -1970,26 +2254,26 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8), Y10, Y1
 	VMOVUPS     Y1, (R8)
 	VFMADD213PS 32(R8), Y11, Y2
 	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX), Y10
 	VMOVUPS 96(DX), Y11
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -1998,26 +2282,26 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join11:
+join12:
 	VFMADD213PS 64(R8), Y10, Y3
 	VMOVUPS     Y3, 64(R8)
 	VFMADD213PS 96(R8), Y11, Y4
 	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip16
-	JA          skip18
+	JE          skip17
+	JA          skip19
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join17
+	JMP         join18
 
-skip18:
+skip19:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 
-join17:
-	JMP join15
+join18:
+	JMP join16
 
-skip16:
+skip17:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2026,26 +2310,26 @@ skip16:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join15:
+join16:
 	VFMADD213PS 128(R8), Y10, Y5
 	VMOVUPS     Y5, 128(R8)
 	VFMADD213PS 160(R8), Y11, Y6
 	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip20
-	JA          skip22
+	JE          skip21
+	JA          skip23
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join21
+	JMP         join22
 
-skip22:
+skip23:
 	VMOVUPS 192(DX), Y10
 	VMOVUPS 224(DX), Y11
 
-join21:
-	JMP join19
+join22:
+	JMP join20
 
-skip20:
+skip21:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    48(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2054,7 +2338,7 @@ skip20:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join19:
+join20:
 	VFMADD213PS 192(R8), Y10, Y7
 	VMOVUPS     Y7, 192(R8)
 	VFMADD213PS 224(R8), Y11, Y8
@@ -2062,7 +2346,7 @@ join19:
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 600(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 592(SP)
 	JG          panel1
@@ -2099,17 +2383,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (R8)(BX*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -2124,21 +2407,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 328(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
@@ -2151,7 +2434,7 @@ strip5:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R13
 
-columns6:
+columns7:
 	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
@@ -2251,22 +2534,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2275,7 +2558,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y10, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
@@ -2287,20 +2570,20 @@ join7:
 	VFMADD213PS 32(BX)(R12*4), Y11, Y6
 	VMOVUPS     Y6, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R12*4), Y10
 	VMOVUPS 96(DX)(R12*4), Y11
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2309,7 +2592,7 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R12*4), Y10, Y3
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y11, Y4
@@ -2322,12 +2605,12 @@ join11:
 	VMOVUPS     Y8, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 328(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 320(SP)
 	JG          panel1
@@ -2352,17 +2635,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    R8, BX
+	VMOVUPS Y13, (R8)
+	VMOVUPS Y13, 32(R8)
+	VMOVUPS Y13, 64(R8)
+	VMOVUPS Y13, 96(R8)
+	VMOVUPS Y13, 128(R8)
+	VMOVUPS Y13, 160(R8)
+	VMOVUPS Y13, 192(R8)
+	VMOVUPS Y13, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y13, (BX)
-	VMOVUPS Y13, 32(BX)
-	VMOVUPS Y13, 64(BX)
-	VMOVUPS Y13, 96(BX)
-	VMOVUPS Y13, 128(BX)
-	VMOVUPS Y13, 160(BX)
-	VMOVUPS Y13, 192(BX)
-	VMOVUPS Y13, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
 	VMOVUPS Y13, 64(BX)
@@ -2386,21 +2668,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 328(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
@@ -2417,7 +2699,7 @@ strip5:
 	VXORPS X12, X12, X12
 	MOVQ   Tile_Cols+0(AX), R13
 
-columns6:
+columns7:
 	VMOVUPS      constant9<>+0(SB), Y13
 	VMOVUPS      (BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
@@ -2541,22 +2823,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y14
 	VMOVUPS      constant6<>+0(SB), Y15
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y14
 	VMOVUPS 32(DX)(R12*4), Y15
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -2565,7 +2847,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y14, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
@@ -2582,20 +2864,20 @@ join7:
 	VFMADD213PS 32(BX)(R12*4), Y15, Y10
 	VMOVUPS     Y10, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y14
 	VMOVUPS     constant6<>+0(SB), Y15
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R12*4), Y14
 	VMOVUPS 96(DX)(R12*4), Y15
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    16(DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -2604,7 +2886,7 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R12*4), Y14, Y3
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y15, Y4
@@ -2622,12 +2904,12 @@ join11:
 	VMOVUPS     Y12, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 328(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 320(SP)
 	JG          panel1
@@ -2652,17 +2934,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -2695,21 +2976,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -2724,7 +3005,7 @@ strip5:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      constant9<>+0(SB), Y9
 	VMOVUPS      (BX), Y11
 	VPMADDUBSW   Y11, Y9, Y10
@@ -2802,22 +3083,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -2826,7 +3107,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y10, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
@@ -2849,12 +3130,12 @@ join7:
 	VMOVUPS     Y8, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -2879,17 +3160,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y11
-	MOVQ    R8, BX
+	VMOVUPS Y11, (R8)
+	VMOVUPS Y11, 32(R8)
+	VMOVUPS Y11, 64(R8)
+	VMOVUPS Y11, 96(R8)
+	VMOVUPS Y11, 128(R8)
+	VMOVUPS Y11, 160(R8)
+	VMOVUPS Y11, 192(R8)
+	VMOVUPS Y11, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y11, (BX)
-	VMOVUPS Y11, 32(BX)
-	VMOVUPS Y11, 64(BX)
-	VMOVUPS Y11, 96(BX)
-	VMOVUPS Y11, 128(BX)
-	VMOVUPS Y11, 160(BX)
-	VMOVUPS Y11, 192(BX)
-	VMOVUPS Y11, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y11, (BX)
 	VMOVUPS Y11, 32(BX)
 	VMOVUPS Y11, 64(BX)
@@ -2931,21 +3211,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -2962,7 +3242,7 @@ strip5:
 	VXORPS X10, X10, X10
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      constant9<>+0(SB), Y11
 	VMOVUPS      (BX), Y13
 	VPMADDUBSW   Y13, Y11, Y12
@@ -3052,22 +3332,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y12
 	VMOVUPS 32(DX)(R12*4), Y13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y11
 	VPMOVZXBD    (DX)(R12*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
@@ -3076,7 +3356,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y11, Y13, Y13
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y12, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y13, Y2
@@ -3104,12 +3384,12 @@ join7:
 	VMOVUPS     Y10, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -3134,17 +3414,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    R8, BX
+	VMOVUPS Y13, (R8)
+	VMOVUPS Y13, 32(R8)
+	VMOVUPS Y13, 64(R8)
+	VMOVUPS Y13, 96(R8)
+	VMOVUPS Y13, 128(R8)
+	VMOVUPS Y13, 160(R8)
+	VMOVUPS Y13, 192(R8)
+	VMOVUPS Y13, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y13, (BX)
-	VMOVUPS Y13, 32(BX)
-	VMOVUPS Y13, 64(BX)
-	VMOVUPS Y13, 96(BX)
-	VMOVUPS Y13, 128(BX)
-	VMOVUPS Y13, 160(BX)
-	VMOVUPS Y13, 192(BX)
-	VMOVUPS Y13, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
 	VMOVUPS Y13, 64(BX)
@@ -3195,21 +3474,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -3228,7 +3507,7 @@ strip5:
 	VXORPS X12, X12, X12
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      constant9<>+0(SB), Y13
 	VMOVUPS      (BX), Y15
 	VPMADDUBSW   Y15, Y13, Y14
@@ -3330,22 +3609,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y14
 	VMOVUPS      constant6<>+0(SB), Y15
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y14
 	VMOVUPS 32(DX)(R12*4), Y15
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -3354,7 +3633,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y14, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
@@ -3387,12 +3666,12 @@ join7:
 	VMOVUPS     Y12, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -3511,6 +3790,168 @@ columns4:
 	VZEROUPPER
 	RET
 
+// func decodeScaledE4M3ToF32AVX2(t *Tile)
+// Requires: AVX, AVX2, F16C, MMX+
+TEXT ·decodeScaledE4M3ToF32AVX2(SB), $328-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant8<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_X+0(AX), R8
+	MOVQ    Tile_Groups+0(AX), BX
+	MOVQ    BX, 320(SP)
+
+group1:
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
+	CMPB       Format_Header+0(AX), $0x02
+	JB         skip2
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
+
+skip2:
+	ADDQ CX, SI
+	XORL R10, R10
+
+strip3:
+	LEAQ    (CX)(R10*2), BX
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip5
+	JA      skip7
+	VMOVUPS constant6<>+0(SB), Y5
+	VMOVUPS constant6<>+0(SB), Y6
+	VMOVUPS constant6<>+0(SB), Y7
+	VMOVUPS constant6<>+0(SB), Y8
+	JMP     join6
+
+skip7:
+	VMOVUPS (DX)(R10*4), Y5
+	VMOVUPS 32(DX)(R10*4), Y6
+	VMOVUPS 64(DX)(R10*4), Y7
+	VMOVUPS 96(DX)(R10*4), Y8
+
+join6:
+	JMP join4
+
+skip5:
+	VPBROADCASTD Format_ScaleBase+0(AX), Y1
+	VPMOVZXBD    (DX)(R10*1), Y5
+	VPSLLD       Format_ScaleShift+0(AX), Y5, Y5
+	VPADDD       Y1, Y5, Y5
+	VPMOVZXBD    8(DX)(R10*1), Y6
+	VPSLLD       Format_ScaleShift+0(AX), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPMOVZXBD    16(DX)(R10*1), Y7
+	VPSLLD       Format_ScaleShift+0(AX), Y7, Y7
+	VPADDD       Y1, Y7, Y7
+	VPMOVZXBD    24(DX)(R10*1), Y8
+	VPSLLD       Format_ScaleShift+0(AX), Y8, Y8
+	VPADDD       Y1, Y8, Y8
+
+join4:
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
+
+columns8:
+	VMOVUPS    constant9<>+0(SB), Y3
+	VMOVUPS    (BX), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, (DI)
+	VMOVUPS    Y2, 64(DI)
+	VMOVUPS    32(BX), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 32(DI)
+	VMOVUPS    Y2, 96(DI)
+	VMOVUPS    128(BX), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 128(DI)
+	VMOVUPS    Y2, 192(DI)
+	VMOVUPS    160(BX), Y2
+	VPMADDUBSW Y2, Y3, Y1
+	VPSRAW     $0x01, Y2, Y2
+	VPAND      Y0, Y1, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 160(DI)
+	VMOVUPS    Y2, 224(DI)
+	VCVTPH2PS  (DI), Y1
+	VCVTPH2PS  16(DI), Y2
+	VCVTPH2PS  32(DI), Y3
+	VCVTPH2PS  48(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, (R9)
+	VMOVUPS    Y2, 32(R9)
+	VMOVUPS    Y3, 64(R9)
+	VMOVUPS    Y4, 96(R9)
+	VCVTPH2PS  64(DI), Y1
+	VCVTPH2PS  80(DI), Y2
+	VCVTPH2PS  96(DI), Y3
+	VCVTPH2PS  112(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 256(R9)
+	VMOVUPS    Y2, 288(R9)
+	VMOVUPS    Y3, 320(R9)
+	VMOVUPS    Y4, 352(R9)
+	VCVTPH2PS  128(DI), Y1
+	VCVTPH2PS  144(DI), Y2
+	VCVTPH2PS  160(DI), Y3
+	VCVTPH2PS  176(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 512(R9)
+	VMOVUPS    Y2, 544(R9)
+	VMOVUPS    Y3, 576(R9)
+	VMOVUPS    Y4, 608(R9)
+	VCVTPH2PS  192(DI), Y1
+	VCVTPH2PS  208(DI), Y2
+	VCVTPH2PS  224(DI), Y3
+	VCVTPH2PS  240(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 768(R9)
+	VMOVUPS    Y2, 800(R9)
+	VMOVUPS    Y3, 832(R9)
+	VMOVUPS    Y4, 864(R9)
+	ADDQ       $0x00000400, R9
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
+	SUBQ       $0x04, R11
+	JG         columns8
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
+	JB         strip3
+	LEAQ       -128(R9), R8
+	ADDQ       Tile_CodeStride+0(AX), CX
+	ADDQ       Tile_HeaderStride+0(AX), DX
+	SUBQ       $0x01, 320(SP)
+	JG         group1
+	VZEROUPPER
+	RET
+
 // func floatE5M2AVX2x1(t *Tile)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
 TEXT ·floatE5M2AVX2x1(SB), $608-8
@@ -3542,31 +3983,29 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), R9
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
 
 skip2:
 	MOVQ Tile_X+0(AX), R9
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 600(SP)
 
-group3:
+group4:
 	CMPQ       SI, (SP)
-	JAE        skip4
+	JAE        skip5
 	PREFETCHT1 (SI)
 	PREFETCHT1 4096(SI)
 	PREFETCHT1 8192(SI)
 	PREFETCHT1 12288(SI)
 
-skip4:
+skip5:
 	ORQ    $0x00003000, SI
 	ADDQ   8(SP), SI
 	ANDQ   $-12289, SI
@@ -3581,7 +4020,7 @@ skip4:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R10
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
@@ -3691,35 +4130,35 @@ columns5:
 	VFMADD231PS  Y9, Y10, Y7
 	VFMADD231PS  Y9, Y11, Y8
 	CMPQ         SI, (SP)
-	JAE          skip6
+	JAE          skip7
 	PREFETCHT1   (SI)
 	PREFETCHT1   4096(SI)
 	PREFETCHT1   8192(SI)
 	PREFETCHT1   12288(SI)
 
-skip6:
+skip7:
 	ORQ     $0x00003000, SI
 	ADDQ    $0x40, SI
 	ANDQ    $-12289, SI
 	ADDQ    $0x00000100, BX
 	ADDQ    $0x10, R9
 	SUBQ    $0x04, R10
-	JG      columns5
+	JG      columns6
 	CMPB    Format_Header+0(AX), $0x01
-	JE      skip8
-	JA      skip10
+	JE      skip9
+	JA      skip11
 	VMOVUPS constant6<>+0(SB), Y10
 	VMOVUPS constant6<>+0(SB), Y11
-	JMP     join9
+	JMP     join10
 
-skip10:
+skip11:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3728,26 +4167,26 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8), Y10, Y1
 	VMOVUPS     Y1, (R8)
 	VFMADD213PS 32(R8), Y11, Y2
 	VMOVUPS     Y2, 32(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX), Y10
 	VMOVUPS 96(DX), Y11
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3756,26 +4195,26 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join11:
+join12:
 	VFMADD213PS 64(R8), Y10, Y3
 	VMOVUPS     Y3, 64(R8)
 	VFMADD213PS 96(R8), Y11, Y4
 	VMOVUPS     Y4, 96(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip16
-	JA          skip18
+	JE          skip17
+	JA          skip19
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join17
+	JMP         join18
 
-skip18:
+skip19:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 
-join17:
-	JMP join15
+join18:
+	JMP join16
 
-skip16:
+skip17:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3784,26 +4223,26 @@ skip16:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join15:
+join16:
 	VFMADD213PS 128(R8), Y10, Y5
 	VMOVUPS     Y5, 128(R8)
 	VFMADD213PS 160(R8), Y11, Y6
 	VMOVUPS     Y6, 160(R8)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip20
-	JA          skip22
+	JE          skip21
+	JA          skip23
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join21
+	JMP         join22
 
-skip22:
+skip23:
 	VMOVUPS 192(DX), Y10
 	VMOVUPS 224(DX), Y11
 
-join21:
-	JMP join19
+join22:
+	JMP join20
 
-skip20:
+skip21:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    48(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -3812,7 +4251,7 @@ skip20:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join19:
+join20:
 	VFMADD213PS 192(R8), Y10, Y7
 	VMOVUPS     Y7, 192(R8)
 	VFMADD213PS 224(R8), Y11, Y8
@@ -3820,7 +4259,7 @@ join19:
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 600(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 592(SP)
 	JG          panel1
@@ -3851,17 +4290,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (R8)(BX*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -3876,21 +4314,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 328(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
@@ -3903,7 +4341,7 @@ strip5:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R13
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
@@ -3994,22 +4432,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -4018,7 +4456,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y10, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
@@ -4030,20 +4468,20 @@ join7:
 	VFMADD213PS 32(BX)(R12*4), Y11, Y6
 	VMOVUPS     Y6, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y10
 	VMOVUPS     constant6<>+0(SB), Y11
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R12*4), Y10
 	VMOVUPS 96(DX)(R12*4), Y11
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    16(DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -4052,7 +4490,7 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R12*4), Y10, Y3
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y11, Y4
@@ -4065,12 +4503,12 @@ join11:
 	VMOVUPS     Y8, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 328(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 320(SP)
 	JG          panel1
@@ -4095,17 +4533,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    R8, BX
+	VMOVUPS Y13, (R8)
+	VMOVUPS Y13, 32(R8)
+	VMOVUPS Y13, 64(R8)
+	VMOVUPS Y13, 96(R8)
+	VMOVUPS Y13, 128(R8)
+	VMOVUPS Y13, 160(R8)
+	VMOVUPS Y13, 192(R8)
+	VMOVUPS Y13, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y13, (BX)
-	VMOVUPS Y13, 32(BX)
-	VMOVUPS Y13, 64(BX)
-	VMOVUPS Y13, 96(BX)
-	VMOVUPS Y13, 128(BX)
-	VMOVUPS Y13, 160(BX)
-	VMOVUPS Y13, 192(BX)
-	VMOVUPS Y13, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
 	VMOVUPS Y13, 64(BX)
@@ -4129,21 +4566,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 328(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	VXORPS X1, X1, X1
@@ -4160,7 +4597,7 @@ strip5:
 	VXORPS X12, X12, X12
 	MOVQ   Tile_Cols+0(AX), R13
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
@@ -4275,22 +4712,22 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R9
 	SUBQ         $0x04, R13
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y14
 	VMOVUPS      constant6<>+0(SB), Y15
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y14
 	VMOVUPS 32(DX)(R12*4), Y15
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -4299,7 +4736,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y14, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
@@ -4316,20 +4753,20 @@ join7:
 	VFMADD213PS 32(BX)(R12*4), Y15, Y10
 	VMOVUPS     Y10, 32(BX)(R12*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip12
-	JA          skip14
+	JE          skip13
+	JA          skip15
 	VMOVUPS     constant6<>+0(SB), Y14
 	VMOVUPS     constant6<>+0(SB), Y15
-	JMP         join13
+	JMP         join14
 
-skip14:
+skip15:
 	VMOVUPS 64(DX)(R12*4), Y14
 	VMOVUPS 96(DX)(R12*4), Y15
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    16(DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -4338,7 +4775,7 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join11:
+join12:
 	VFMADD213PS 64(R8)(R12*4), Y14, Y3
 	VMOVUPS     Y3, 64(R8)(R12*4)
 	VFMADD213PS 96(R8)(R12*4), Y15, Y4
@@ -4356,12 +4793,12 @@ join11:
 	VMOVUPS     Y12, 96(BX)(R12*4)
 	ADDQ        $0x20, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 328(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 320(SP)
 	JG          panel1
@@ -4386,17 +4823,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    R8, BX
+	VMOVUPS Y9, (R8)
+	VMOVUPS Y9, 32(R8)
+	VMOVUPS Y9, 64(R8)
+	VMOVUPS Y9, 96(R8)
+	VMOVUPS Y9, 128(R8)
+	VMOVUPS Y9, 160(R8)
+	VMOVUPS Y9, 192(R8)
+	VMOVUPS Y9, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -4429,21 +4865,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -4458,7 +4894,7 @@ strip5:
 	VXORPS X8, X8, X8
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y11
 	VPSLLW       $0x08, Y11, Y10
 	VPAND        Y0, Y11, Y11
@@ -4531,22 +4967,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -4555,7 +4991,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y10, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y11, Y2
@@ -4578,12 +5014,12 @@ join7:
 	VMOVUPS     Y8, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -4608,17 +5044,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y11
-	MOVQ    R8, BX
+	VMOVUPS Y11, (R8)
+	VMOVUPS Y11, 32(R8)
+	VMOVUPS Y11, 64(R8)
+	VMOVUPS Y11, 96(R8)
+	VMOVUPS Y11, 128(R8)
+	VMOVUPS Y11, 160(R8)
+	VMOVUPS Y11, 192(R8)
+	VMOVUPS Y11, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y11, (BX)
-	VMOVUPS Y11, 32(BX)
-	VMOVUPS Y11, 64(BX)
-	VMOVUPS Y11, 96(BX)
-	VMOVUPS Y11, 128(BX)
-	VMOVUPS Y11, 160(BX)
-	VMOVUPS Y11, 192(BX)
-	VMOVUPS Y11, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y11, (BX)
 	VMOVUPS Y11, 32(BX)
 	VMOVUPS Y11, 64(BX)
@@ -4660,21 +5095,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -4691,7 +5126,7 @@ strip5:
 	VXORPS X10, X10, X10
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y13
 	VPSLLW       $0x08, Y13, Y12
 	VPAND        Y0, Y13, Y13
@@ -4776,22 +5211,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y12
 	VMOVUPS 32(DX)(R12*4), Y13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y11
 	VPMOVZXBD    (DX)(R12*1), Y12
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
@@ -4800,7 +5235,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y11, Y13, Y13
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y12, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y13, Y2
@@ -4828,12 +5263,12 @@ join7:
 	VMOVUPS     Y10, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -4858,17 +5293,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y13
-	MOVQ    R8, BX
+	VMOVUPS Y13, (R8)
+	VMOVUPS Y13, 32(R8)
+	VMOVUPS Y13, 64(R8)
+	VMOVUPS Y13, 96(R8)
+	VMOVUPS Y13, 128(R8)
+	VMOVUPS Y13, 160(R8)
+	VMOVUPS Y13, 192(R8)
+	VMOVUPS Y13, 224(R8)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y13, (BX)
-	VMOVUPS Y13, 32(BX)
-	VMOVUPS Y13, 64(BX)
-	VMOVUPS Y13, 96(BX)
-	VMOVUPS Y13, 128(BX)
-	VMOVUPS Y13, 160(BX)
-	VMOVUPS Y13, 192(BX)
-	VMOVUPS Y13, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (R8)(SI*4), BX
 	VMOVUPS Y13, (BX)
 	VMOVUPS Y13, 32(BX)
 	VMOVUPS Y13, 64(BX)
@@ -4919,21 +5353,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ   (CX)(R12*2), BX
 	MOVQ   R11, R9
 	LEAQ   (R9)(R10*2), R13
@@ -4952,7 +5386,7 @@ strip5:
 	VXORPS X12, X12, X12
 	MOVQ   Tile_Cols+0(AX), R14
 
-columns6:
+columns7:
 	VMOVUPS      (BX), Y15
 	VPSLLW       $0x08, Y15, Y14
 	VPAND        Y0, Y15, Y15
@@ -5049,22 +5483,22 @@ columns6:
 	ADDQ         $0x10, R9
 	ADDQ         $0x10, R13
 	SUBQ         $0x04, R14
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y14
 	VMOVUPS      constant6<>+0(SB), Y15
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y14
 	VMOVUPS 32(DX)(R12*4), Y15
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y13
 	VPMOVZXBD    (DX)(R12*1), Y14
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
@@ -5073,7 +5507,7 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y15, Y15
 	VPADDD       Y13, Y15, Y15
 
-join7:
+join8:
 	VFMADD213PS (R8)(R12*4), Y14, Y1
 	VMOVUPS     Y1, (R8)(R12*4)
 	VFMADD213PS 32(R8)(R12*4), Y15, Y2
@@ -5106,12 +5540,12 @@ join7:
 	VMOVUPS     Y12, 32(BX)(R12*4)
 	ADDQ        $0x10, R12
 	CMPQ        R12, $0x40
-	JB          strip5
+	JB          strip6
 	MOVQ        R9, R11
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 200(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, R8
 	SUBQ        $0x01, 192(SP)
 	JG          panel1
@@ -5221,6 +5655,159 @@ columns4:
 	VZEROUPPER
 	RET
 
+// func decodeScaledE5M2ToF32AVX2(t *Tile)
+// Requires: AVX, AVX2, F16C, MMX+
+TEXT ·decodeScaledE5M2ToF32AVX2(SB), $328-8
+	MOVQ    t+0(FP), AX
+	MOVQ    Tile_Codes+0(AX), CX
+	MOVQ    Tile_Headers+0(AX), DX
+	VMOVUPS constant10<>+0(SB), Y0
+	LEAQ    64(SP), DI
+	ANDQ    $-64, DI
+	MOVQ    Tile_X+0(AX), R8
+	MOVQ    Tile_Groups+0(AX), BX
+	MOVQ    BX, 320(SP)
+
+group1:
+	MOVQ       Tile_Ahead+0(AX), SI
+	PREFETCHT0 (DX)(SI*1)
+	CMPB       Format_Header+0(AX), $0x02
+	JB         skip2
+	PREFETCHT0 64(DX)(SI*1)
+	PREFETCHT0 128(DX)(SI*1)
+	PREFETCHT0 192(DX)(SI*1)
+	PREFETCHT0 256(DX)(SI*1)
+
+skip2:
+	ADDQ CX, SI
+	XORL R10, R10
+
+strip3:
+	LEAQ    (CX)(R10*2), BX
+	CMPB    Format_Header+0(AX), $0x01
+	JE      skip5
+	JA      skip7
+	VMOVUPS constant6<>+0(SB), Y5
+	VMOVUPS constant6<>+0(SB), Y6
+	VMOVUPS constant6<>+0(SB), Y7
+	VMOVUPS constant6<>+0(SB), Y8
+	JMP     join6
+
+skip7:
+	VMOVUPS (DX)(R10*4), Y5
+	VMOVUPS 32(DX)(R10*4), Y6
+	VMOVUPS 64(DX)(R10*4), Y7
+	VMOVUPS 96(DX)(R10*4), Y8
+
+join6:
+	JMP join4
+
+skip5:
+	VPBROADCASTD Format_ScaleBase+0(AX), Y1
+	VPMOVZXBD    (DX)(R10*1), Y5
+	VPSLLD       Format_ScaleShift+0(AX), Y5, Y5
+	VPADDD       Y1, Y5, Y5
+	VPMOVZXBD    8(DX)(R10*1), Y6
+	VPSLLD       Format_ScaleShift+0(AX), Y6, Y6
+	VPADDD       Y1, Y6, Y6
+	VPMOVZXBD    16(DX)(R10*1), Y7
+	VPSLLD       Format_ScaleShift+0(AX), Y7, Y7
+	VPADDD       Y1, Y7, Y7
+	VPMOVZXBD    24(DX)(R10*1), Y8
+	VPSLLD       Format_ScaleShift+0(AX), Y8, Y8
+	VPADDD       Y1, Y8, Y8
+
+join4:
+	LEAQ (R8)(R10*4), R9
+	MOVQ Tile_Cols+0(AX), R11
+
+columns8:
+	VMOVUPS    (BX), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, (DI)
+	VMOVUPS    Y2, 64(DI)
+	VMOVUPS    32(BX), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 32(DI)
+	VMOVUPS    Y2, 96(DI)
+	VMOVUPS    128(BX), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 128(DI)
+	VMOVUPS    Y2, 192(DI)
+	VMOVUPS    160(BX), Y2
+	VPSLLW     $0x08, Y2, Y1
+	VPAND      Y0, Y2, Y2
+	VMOVUPS    Y1, 160(DI)
+	VMOVUPS    Y2, 224(DI)
+	VCVTPH2PS  (DI), Y1
+	VCVTPH2PS  16(DI), Y2
+	VCVTPH2PS  32(DI), Y3
+	VCVTPH2PS  48(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, (R9)
+	VMOVUPS    Y2, 32(R9)
+	VMOVUPS    Y3, 64(R9)
+	VMOVUPS    Y4, 96(R9)
+	VCVTPH2PS  64(DI), Y1
+	VCVTPH2PS  80(DI), Y2
+	VCVTPH2PS  96(DI), Y3
+	VCVTPH2PS  112(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 256(R9)
+	VMOVUPS    Y2, 288(R9)
+	VMOVUPS    Y3, 320(R9)
+	VMOVUPS    Y4, 352(R9)
+	VCVTPH2PS  128(DI), Y1
+	VCVTPH2PS  144(DI), Y2
+	VCVTPH2PS  160(DI), Y3
+	VCVTPH2PS  176(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 512(R9)
+	VMOVUPS    Y2, 544(R9)
+	VMOVUPS    Y3, 576(R9)
+	VMOVUPS    Y4, 608(R9)
+	VCVTPH2PS  192(DI), Y1
+	VCVTPH2PS  208(DI), Y2
+	VCVTPH2PS  224(DI), Y3
+	VCVTPH2PS  240(DI), Y4
+	VMULPS     Y5, Y1, Y1
+	VMULPS     Y6, Y2, Y2
+	VMULPS     Y7, Y3, Y3
+	VMULPS     Y8, Y4, Y4
+	VMOVUPS    Y1, 768(R9)
+	VMOVUPS    Y2, 800(R9)
+	VMOVUPS    Y3, 832(R9)
+	VMOVUPS    Y4, 864(R9)
+	ADDQ       $0x00000400, R9
+	PREFETCHT0 (SI)
+	PREFETCHT0 64(SI)
+	ADDQ       $0x00000080, SI
+	ADDQ       $0x00000100, BX
+	SUBQ       $0x04, R11
+	JG         columns8
+	ADDQ       $0x20, R10
+	CMPQ       R10, $0x40
+	JB         strip3
+	LEAQ       -128(R9), R8
+	ADDQ       Tile_CodeStride+0(AX), CX
+	ADDQ       Tile_HeaderStride+0(AX), DX
+	SUBQ       $0x01, 320(SP)
+	JG         group1
+	VZEROUPPER
+	RET
+
 // func floatF32AVX2x1(t *Tile)
 // Requires: AVX, AVX2, FMA3
 TEXT ·floatF32AVX2x1(SB), $16-8
@@ -5235,23 +5822,21 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    SI, BX
-	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
+	VMOVUPS Y8, (SI)
+	VMOVUPS Y8, 32(SI)
+	VMOVUPS Y8, 64(SI)
+	VMOVUPS Y8, 96(SI)
+	VMOVUPS Y8, 128(SI)
+	VMOVUPS Y8, 160(SI)
+	VMOVUPS Y8, 192(SI)
+	VMOVUPS Y8, 224(SI)
 
 skip2:
 	MOVQ Tile_X+0(AX), DI
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	MOVQ   CX, BX
 	VXORPS X0, X0, X0
 	VXORPS X1, X1, X1
@@ -5263,7 +5848,7 @@ group3:
 	VXORPS X7, X7, X7
 	MOVQ   Tile_Cols+0(AX), R8
 
-columns4:
+columns5:
 	VMOVUPS      (BX), Y9
 	VMOVUPS      32(BX), Y10
 	VBROADCASTSS (DI), Y8
@@ -5335,22 +5920,22 @@ columns4:
 	ADDQ         $0x00000400, BX
 	ADDQ         $0x10, DI
 	SUBQ         $0x04, R8
-	JG           columns4
+	JG           columns5
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip6
-	JA           skip8
+	JE           skip7
+	JA           skip9
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
-	JMP          join7
+	JMP          join8
 
-skip8:
+skip9:
 	VMOVUPS (DX), Y9
 	VMOVUPS 32(DX), Y10
 
-join7:
-	JMP join5
+join8:
+	JMP join6
 
-skip6:
+skip7:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    (DX), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5359,26 +5944,26 @@ skip6:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join5:
+join6:
 	VFMADD213PS (SI), Y9, Y0
 	VMOVUPS     Y0, (SI)
 	VFMADD213PS 32(SI), Y10, Y1
 	VMOVUPS     Y1, 32(SI)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip10
-	JA          skip12
+	JE          skip11
+	JA          skip13
 	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
-	JMP         join11
+	JMP         join12
 
-skip12:
+skip13:
 	VMOVUPS 64(DX), Y9
 	VMOVUPS 96(DX), Y10
 
-join11:
-	JMP join9
+join12:
+	JMP join10
 
-skip10:
+skip11:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    16(DX), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5387,26 +5972,26 @@ skip10:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join9:
+join10:
 	VFMADD213PS 64(SI), Y9, Y2
 	VMOVUPS     Y2, 64(SI)
 	VFMADD213PS 96(SI), Y10, Y3
 	VMOVUPS     Y3, 96(SI)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip14
-	JA          skip16
+	JE          skip15
+	JA          skip17
 	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
-	JMP         join15
+	JMP         join16
 
-skip16:
+skip17:
 	VMOVUPS 128(DX), Y9
 	VMOVUPS 160(DX), Y10
 
-join15:
-	JMP join13
+join16:
+	JMP join14
 
-skip14:
+skip15:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    32(DX), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5415,26 +6000,26 @@ skip14:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join13:
+join14:
 	VFMADD213PS 128(SI), Y9, Y4
 	VMOVUPS     Y4, 128(SI)
 	VFMADD213PS 160(SI), Y10, Y5
 	VMOVUPS     Y5, 160(SI)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip18
-	JA          skip20
+	JE          skip19
+	JA          skip21
 	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
-	JMP         join19
+	JMP         join20
 
-skip20:
+skip21:
 	VMOVUPS 192(DX), Y9
 	VMOVUPS 224(DX), Y10
 
-join19:
-	JMP join17
+join20:
+	JMP join18
 
-skip18:
+skip19:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    48(DX), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5443,7 +6028,7 @@ skip18:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join17:
+join18:
 	VFMADD213PS 192(SI), Y9, Y6
 	VMOVUPS     Y6, 192(SI)
 	VFMADD213PS 224(SI), Y10, Y7
@@ -5451,7 +6036,7 @@ join17:
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -5473,17 +6058,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    SI, BX
-	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
-	LEAQ    (BX)(DI*4), BX
+	VMOVUPS Y8, (SI)
+	VMOVUPS Y8, 32(SI)
+	VMOVUPS Y8, 64(SI)
+	VMOVUPS Y8, 96(SI)
+	VMOVUPS Y8, 128(SI)
+	VMOVUPS Y8, 160(SI)
+	VMOVUPS Y8, 192(SI)
+	VMOVUPS Y8, 224(SI)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (SI)(BX*4), BX
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y8, 32(BX)
 	VMOVUPS Y8, 64(BX)
@@ -5498,10 +6082,10 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	XORL R10, R10
 
-strip4:
+strip5:
 	LEAQ   (CX)(R10*4), BX
 	MOVQ   R9, DI
 	VXORPS X0, X0, X0
@@ -5514,7 +6098,7 @@ strip4:
 	VXORPS X7, X7, X7
 	MOVQ   Tile_Cols+0(AX), R11
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y9
 	VMOVUPS      32(BX), Y10
 	VBROADCASTSS (DI), Y8
@@ -5582,22 +6166,22 @@ columns5:
 	ADDQ         $0x00000400, BX
 	ADDQ         $0x10, DI
 	SUBQ         $0x04, R11
-	JG           columns5
+	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
+	JE           skip8
+	JA           skip10
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
-	JMP          join8
+	JMP          join9
 
-skip9:
+skip10:
 	VMOVUPS (DX)(R10*4), Y9
 	VMOVUPS 32(DX)(R10*4), Y10
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    (DX)(R10*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5606,7 +6190,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join6:
+join7:
 	VFMADD213PS (SI)(R10*4), Y9, Y0
 	VMOVUPS     Y0, (SI)(R10*4)
 	VFMADD213PS 32(SI)(R10*4), Y10, Y1
@@ -5618,20 +6202,20 @@ join6:
 	VFMADD213PS 32(BX)(R10*4), Y10, Y5
 	VMOVUPS     Y5, 32(BX)(R10*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip11
-	JA          skip13
+	JE          skip12
+	JA          skip14
 	VMOVUPS     constant6<>+0(SB), Y9
 	VMOVUPS     constant6<>+0(SB), Y10
-	JMP         join12
+	JMP         join13
 
-skip13:
+skip14:
 	VMOVUPS 64(DX)(R10*4), Y9
 	VMOVUPS 96(DX)(R10*4), Y10
 
-join12:
-	JMP join10
+join13:
+	JMP join11
 
-skip11:
+skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    16(DX)(R10*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -5640,7 +6224,7 @@ skip11:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join10:
+join11:
 	VFMADD213PS 64(SI)(R10*4), Y9, Y2
 	VMOVUPS     Y2, 64(SI)(R10*4)
 	VFMADD213PS 96(SI)(R10*4), Y10, Y3
@@ -5653,12 +6237,12 @@ join10:
 	VMOVUPS     Y7, 96(BX)(R10*4)
 	ADDQ        $0x20, R10
 	CMPQ        R10, $0x40
-	JB          strip4
+	JB          strip5
 	MOVQ        DI, R9
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -5680,17 +6264,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y12
-	MOVQ    SI, BX
+	VMOVUPS Y12, (SI)
+	VMOVUPS Y12, 32(SI)
+	VMOVUPS Y12, 64(SI)
+	VMOVUPS Y12, 96(SI)
+	VMOVUPS Y12, 128(SI)
+	VMOVUPS Y12, 160(SI)
+	VMOVUPS Y12, 192(SI)
+	VMOVUPS Y12, 224(SI)
 	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
-	LEAQ    (BX)(DI*4), BX
+	LEAQ    (SI)(DI*4), BX
 	VMOVUPS Y12, (BX)
 	VMOVUPS Y12, 32(BX)
 	VMOVUPS Y12, 64(BX)
@@ -5714,10 +6297,10 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	XORL R10, R10
 
-strip4:
+strip5:
 	LEAQ   (CX)(R10*4), BX
 	MOVQ   R9, DI
 	VXORPS X0, X0, X0
@@ -5734,7 +6317,7 @@ strip4:
 	VXORPS X11, X11, X11
 	MOVQ   Tile_Cols+0(AX), R11
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y13
 	VMOVUPS      32(BX), Y14
 	VBROADCASTSS (DI), Y12
@@ -5826,22 +6409,22 @@ columns5:
 	ADDQ         $0x00000400, BX
 	ADDQ         $0x10, DI
 	SUBQ         $0x04, R11
-	JG           columns5
+	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
+	JE           skip8
+	JA           skip10
 	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join8
+	JMP          join9
 
-skip9:
+skip10:
 	VMOVUPS (DX)(R10*4), Y13
 	VMOVUPS 32(DX)(R10*4), Y14
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y12
 	VPMOVZXBD    (DX)(R10*1), Y13
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
@@ -5850,7 +6433,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y12, Y14, Y14
 
-join6:
+join7:
 	VFMADD213PS (SI)(R10*4), Y13, Y0
 	VMOVUPS     Y0, (SI)(R10*4)
 	VFMADD213PS 32(SI)(R10*4), Y14, Y1
@@ -5867,20 +6450,20 @@ join6:
 	VFMADD213PS 32(BX)(R10*4), Y14, Y9
 	VMOVUPS     Y9, 32(BX)(R10*4)
 	CMPB        Format_Header+0(AX), $0x01
-	JE          skip11
-	JA          skip13
+	JE          skip12
+	JA          skip14
 	VMOVUPS     constant6<>+0(SB), Y13
 	VMOVUPS     constant6<>+0(SB), Y14
-	JMP         join12
+	JMP         join13
 
-skip13:
+skip14:
 	VMOVUPS 64(DX)(R10*4), Y13
 	VMOVUPS 96(DX)(R10*4), Y14
 
-join12:
-	JMP join10
+join13:
+	JMP join11
 
-skip11:
+skip12:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y12
 	VPMOVZXBD    16(DX)(R10*1), Y13
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
@@ -5889,7 +6472,7 @@ skip11:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y12, Y14, Y14
 
-join10:
+join11:
 	VFMADD213PS 64(SI)(R10*4), Y13, Y2
 	VMOVUPS     Y2, 64(SI)(R10*4)
 	VFMADD213PS 96(SI)(R10*4), Y14, Y3
@@ -5907,12 +6490,12 @@ join10:
 	VMOVUPS     Y11, 96(BX)(R10*4)
 	ADDQ        $0x20, R10
 	CMPQ        R10, $0x40
-	JB          strip4
+	JB          strip5
 	MOVQ        DI, R9
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -5934,17 +6517,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    SI, BX
+	VMOVUPS Y8, (SI)
+	VMOVUPS Y8, 32(SI)
+	VMOVUPS Y8, 64(SI)
+	VMOVUPS Y8, 96(SI)
+	VMOVUPS Y8, 128(SI)
+	VMOVUPS Y8, 160(SI)
+	VMOVUPS Y8, 192(SI)
+	VMOVUPS Y8, 224(SI)
 	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
-	LEAQ    (BX)(DI*4), BX
+	LEAQ    (SI)(DI*4), BX
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y8, 32(BX)
 	VMOVUPS Y8, 64(BX)
@@ -5977,10 +6559,10 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	XORL R10, R10
 
-strip4:
+strip5:
 	LEAQ   (CX)(R10*4), BX
 	MOVQ   R9, DI
 	LEAQ   (DI)(R8*2), R11
@@ -5995,7 +6577,7 @@ strip4:
 	VXORPS X7, X7, X7
 	MOVQ   Tile_Cols+0(AX), R12
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y9
 	VMOVUPS      32(BX), Y10
 	VBROADCASTSS (DI), Y8
@@ -6056,22 +6638,22 @@ columns5:
 	ADDQ         $0x10, DI
 	ADDQ         $0x10, R11
 	SUBQ         $0x04, R12
-	JG           columns5
+	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
+	JE           skip8
+	JA           skip10
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
-	JMP          join8
+	JMP          join9
 
-skip9:
+skip10:
 	VMOVUPS (DX)(R10*4), Y9
 	VMOVUPS 32(DX)(R10*4), Y10
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    (DX)(R10*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -6080,7 +6662,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join6:
+join7:
 	VFMADD213PS (SI)(R10*4), Y9, Y0
 	VMOVUPS     Y0, (SI)(R10*4)
 	VFMADD213PS 32(SI)(R10*4), Y10, Y1
@@ -6103,12 +6685,12 @@ join6:
 	VMOVUPS     Y7, 32(BX)(R10*4)
 	ADDQ        $0x10, R10
 	CMPQ        R10, $0x40
-	JB          strip4
+	JB          strip5
 	MOVQ        DI, R9
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -6130,17 +6712,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    SI, BX
+	VMOVUPS Y10, (SI)
+	VMOVUPS Y10, 32(SI)
+	VMOVUPS Y10, 64(SI)
+	VMOVUPS Y10, 96(SI)
+	VMOVUPS Y10, 128(SI)
+	VMOVUPS Y10, 160(SI)
+	VMOVUPS Y10, 192(SI)
+	VMOVUPS Y10, 224(SI)
 	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
-	LEAQ    (BX)(DI*4), BX
+	LEAQ    (SI)(DI*4), BX
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y10, 32(BX)
 	VMOVUPS Y10, 64(BX)
@@ -6182,10 +6763,10 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	XORL R10, R10
 
-strip4:
+strip5:
 	LEAQ   (CX)(R10*4), BX
 	MOVQ   R9, DI
 	LEAQ   (DI)(R8*2), R11
@@ -6202,7 +6783,7 @@ strip4:
 	VXORPS X9, X9, X9
 	MOVQ   Tile_Cols+0(AX), R12
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y11
 	VMOVUPS      32(BX), Y12
 	VBROADCASTSS (DI), Y10
@@ -6275,22 +6856,22 @@ columns5:
 	ADDQ         $0x10, DI
 	ADDQ         $0x10, R11
 	SUBQ         $0x04, R12
-	JG           columns5
+	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
+	JE           skip8
+	JA           skip10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
-	JMP          join8
+	JMP          join9
 
-skip9:
+skip10:
 	VMOVUPS (DX)(R10*4), Y11
 	VMOVUPS 32(DX)(R10*4), Y12
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX)(R10*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -6299,7 +6880,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
-join6:
+join7:
 	VFMADD213PS (SI)(R10*4), Y11, Y0
 	VMOVUPS     Y0, (SI)(R10*4)
 	VFMADD213PS 32(SI)(R10*4), Y12, Y1
@@ -6327,12 +6908,12 @@ join6:
 	VMOVUPS     Y9, 32(BX)(R10*4)
 	ADDQ        $0x10, R10
 	CMPQ        R10, $0x40
-	JB          strip4
+	JB          strip5
 	MOVQ        DI, R9
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -6354,17 +6935,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y12
-	MOVQ    SI, BX
+	VMOVUPS Y12, (SI)
+	VMOVUPS Y12, 32(SI)
+	VMOVUPS Y12, 64(SI)
+	VMOVUPS Y12, 96(SI)
+	VMOVUPS Y12, 128(SI)
+	VMOVUPS Y12, 160(SI)
+	VMOVUPS Y12, 192(SI)
+	VMOVUPS Y12, 224(SI)
 	MOVQ    Tile_OutStride+0(AX), DI
-	VMOVUPS Y12, (BX)
-	VMOVUPS Y12, 32(BX)
-	VMOVUPS Y12, 64(BX)
-	VMOVUPS Y12, 96(BX)
-	VMOVUPS Y12, 128(BX)
-	VMOVUPS Y12, 160(BX)
-	VMOVUPS Y12, 192(BX)
-	VMOVUPS Y12, 224(BX)
-	LEAQ    (BX)(DI*4), BX
+	LEAQ    (SI)(DI*4), BX
 	VMOVUPS Y12, (BX)
 	VMOVUPS Y12, 32(BX)
 	VMOVUPS Y12, 64(BX)
@@ -6415,10 +6995,10 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	XORL R10, R10
 
-strip4:
+strip5:
 	LEAQ   (CX)(R10*4), BX
 	MOVQ   R9, DI
 	LEAQ   (DI)(R8*2), R11
@@ -6437,7 +7017,7 @@ strip4:
 	VXORPS X11, X11, X11
 	MOVQ   Tile_Cols+0(AX), R12
 
-columns5:
+columns6:
 	VMOVUPS      (BX), Y13
 	VMOVUPS      32(BX), Y14
 	VBROADCASTSS (DI), Y12
@@ -6522,22 +7102,22 @@ columns5:
 	ADDQ         $0x10, DI
 	ADDQ         $0x10, R11
 	SUBQ         $0x04, R12
-	JG           columns5
+	JG           columns6
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip7
-	JA           skip9
+	JE           skip8
+	JA           skip10
 	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join8
+	JMP          join9
 
-skip9:
+skip10:
 	VMOVUPS (DX)(R10*4), Y13
 	VMOVUPS 32(DX)(R10*4), Y14
 
-join8:
-	JMP join6
+join9:
+	JMP join7
 
-skip7:
+skip8:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y12
 	VPMOVZXBD    (DX)(R10*1), Y13
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
@@ -6546,7 +7126,7 @@ skip7:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y12, Y14, Y14
 
-join6:
+join7:
 	VFMADD213PS (SI)(R10*4), Y13, Y0
 	VMOVUPS     Y0, (SI)(R10*4)
 	VFMADD213PS 32(SI)(R10*4), Y14, Y1
@@ -6579,12 +7159,12 @@ join6:
 	VMOVUPS     Y11, 32(BX)(R10*4)
 	ADDQ        $0x10, R10
 	CMPQ        R10, $0x40
-	JB          strip4
+	JB          strip5
 	MOVQ        DI, R9
 	ADDQ        Tile_CodeStride+0(AX), CX
 	ADDQ        Tile_HeaderStride+0(AX), DX
 	SUBQ        $0x01, 8(SP)
-	JG          group3
+	JG          group4
 	ADDQ        $0x00000100, SI
 	SUBQ        $0x01, (SP)
 	JG          panel1
@@ -7020,9 +7600,9 @@ DATA constant20<>+16(SB)/8, $0x00007fc000007fc0
 DATA constant20<>+24(SB)/8, $0x00007fc000007fc0
 GLOBL constant20<>(SB), RODATA|NOPTR, $32
 
-// func readAVX2(data []byte)
+// func readPlainlyAVX2(data []byte)
 // Requires: AVX
-TEXT ·readAVX2(SB), $0-24
+TEXT ·readPlainlyAVX2(SB), $0-24
 	MOVQ data_len+8(FP), AX
 	MOVQ data_base+0(FP), CX
 
@@ -7041,9 +7621,35 @@ block1:
 	VZEROUPPER
 	RET
 
-// func readAheadAVX2(data []byte)
+// func readPrefetchingAVX2(data []byte)
+// Requires: AVX, MMX+
+TEXT ·readPrefetchingAVX2(SB), $0-24
+	MOVQ data_len+8(FP), AX
+	MOVQ data_base+0(FP), CX
+
+block1:
+	VMOVUPS    (CX), Y0
+	VMOVUPS    32(CX), Y0
+	VMOVUPS    64(CX), Y0
+	VMOVUPS    96(CX), Y0
+	VMOVUPS    128(CX), Y0
+	VMOVUPS    160(CX), Y0
+	VMOVUPS    192(CX), Y0
+	VMOVUPS    224(CX), Y0
+	PREFETCHT0 4096(CX)
+	PREFETCHT0 4160(CX)
+	PREFETCHT0 4224(CX)
+	PREFETCHT0 4288(CX)
+	PREFETCHT1 32768(CX)
+	ADDQ       $0x00000100, CX
+	SUBQ       $0x00000100, AX
+	JG         block1
+	VZEROUPPER
+	RET
+
+// func readSideBySideAVX2(data []byte)
 // Requires: AVX
-TEXT ·readAheadAVX2(SB), $0-24
+TEXT ·readSideBySideAVX2(SB), $0-24
 	MOVQ data_len+8(FP), AX
 	MOVQ data_base+0(FP), CX
 	MOVQ AX, DX
@@ -7103,16 +7709,14 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), R8
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
+	VMOVUPS Y9, (DI)
+	VMOVUPS Y9, 32(DI)
+	VMOVUPS Y9, 64(DI)
+	VMOVUPS Y9, 96(DI)
+	VMOVUPS Y9, 128(DI)
+	VMOVUPS Y9, 160(DI)
+	VMOVUPS Y9, 192(DI)
+	VMOVUPS Y9, 224(DI)
 
 skip2:
 	MOVQ Tile_X+0(AX), R8
@@ -7120,15 +7724,15 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 280(SP)
 
-group3:
+group4:
 	CMPQ       SI, (SP)
-	JAE        skip4
+	JAE        skip5
 	PREFETCHT1 (SI)
 	PREFETCHT1 4096(SI)
 	PREFETCHT1 8192(SI)
 	PREFETCHT1 12288(SI)
 
-skip4:
+skip5:
 	ORQ          $0x00003000, SI
 	ADDQ         8(SP), SI
 	ANDQ         $-12289, SI
@@ -7144,7 +7748,7 @@ skip4:
 	MOVQ         Tile_Cols+0(AX), R10
 	MOVQ         R10, 288(SP)
 
-run5:
+run6:
 	VMOVUPS Y1, 16(SP)
 	VMOVUPS Y2, 48(SP)
 	VMOVUPS Y3, 80(SP)
@@ -7163,11 +7767,11 @@ run5:
 	VXORPS  X8, X8, X8
 	MOVQ    288(SP), R10
 	CMPQ    R10, $0x000000a0
-	JLE     skip6
+	JLE     skip7
 	MOVQ    $0x000000a0, R10
 
-skip6:
-columns7:
+skip7:
+columns8:
 	VPBROADCASTD (R8), Y9
 	VPBROADCASTD 4(R8), Y10
 	VPBROADCASTD 8(R8), Y11
@@ -7293,20 +7897,20 @@ columns7:
 	VPSRAW       $0x02, Y14, Y14
 	VPADDW       Y14, Y8, Y8
 	CMPQ         SI, (SP)
-	JAE          skip8
+	JAE          skip9
 	PREFETCHT1   (SI)
 	PREFETCHT1   4096(SI)
 	PREFETCHT1   8192(SI)
 	PREFETCHT1   12288(SI)
 
-skip8:
+skip9:
 	ORQ      $0x00003000, SI
 	ADDQ     $0x40, SI
 	ANDQ     $-12289, SI
 	ADDQ     $0x00000100, BX
 	ADDQ     $0x10, R8
 	SUBQ     $0x10, R10
-	JG       columns7
+	JG       columns8
 	VPMADDWD constant16<>+0(SB), Y1, Y1
 	VPADDD   16(SP), Y1, Y1
 	VPMADDWD constant16<>+0(SB), Y2, Y2
@@ -7324,26 +7928,26 @@ skip8:
 	VPMADDWD constant16<>+0(SB), Y8, Y8
 	VPADDD   240(SP), Y8, Y8
 	SUBQ     $0x000000a0, 288(SP)
-	JG       run5
+	JG       run6
 	CMPB     Format_Header+0(AX), $0x01
-	JE       skip10
-	JA       skip12
+	JE       skip11
+	JA       skip13
 	VMOVUPS  constant6<>+0(SB), Y10
 	VMOVUPS  constant6<>+0(SB), Y11
 	VMOVUPS  constant6<>+0(SB), Y12
 	VMOVUPS  constant6<>+0(SB), Y13
-	JMP      join11
+	JMP      join12
 
-skip12:
+skip13:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 	VMOVUPS 64(DX), Y12
 	VMOVUPS 96(DX), Y13
 
-join11:
-	JMP join9
+join12:
+	JMP join10
 
-skip10:
+skip11:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -7358,43 +7962,43 @@ skip10:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join9:
+join10:
+	VBROADCASTSS (R9), Y9
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       Y10, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y12, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y13, Y4, Y4
-	VBROADCASTSS (R9), Y9
 	VFMADD213PS  (DI), Y9, Y1
 	VMOVUPS      Y1, (DI)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y11, Y2, Y2
 	VFMADD213PS  32(DI), Y9, Y2
 	VMOVUPS      Y2, 32(DI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y12, Y3, Y3
 	VFMADD213PS  64(DI), Y9, Y3
 	VMOVUPS      Y3, 64(DI)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y13, Y4, Y4
 	VFMADD213PS  96(DI), Y9, Y4
 	VMOVUPS      Y4, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip14
-	JA           skip16
+	JE           skip15
+	JA           skip17
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join15
+	JMP          join16
 
-skip16:
+skip17:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 	VMOVUPS 192(DX), Y12
 	VMOVUPS 224(DX), Y13
 
-join15:
-	JMP join13
+join16:
+	JMP join14
 
-skip14:
+skip15:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -7409,29 +8013,29 @@ skip14:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join13:
+join14:
+	VBROADCASTSS (R9), Y9
 	VCVTDQ2PS    Y5, Y5
 	VMULPS       Y10, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y12, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y13, Y8, Y8
-	VBROADCASTSS (R9), Y9
 	VFMADD213PS  128(DI), Y9, Y5
 	VMOVUPS      Y5, 128(DI)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y11, Y6, Y6
 	VFMADD213PS  160(DI), Y9, Y6
 	VMOVUPS      Y6, 160(DI)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y12, Y7, Y7
 	VFMADD213PS  192(DI), Y9, Y7
 	VMOVUPS      Y7, 192(DI)
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y13, Y8, Y8
 	VFMADD213PS  224(DI), Y9, Y8
 	VMOVUPS      Y8, 224(DI)
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 280(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 272(SP)
 	JG           panel1
@@ -7460,17 +8064,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	VMOVUPS Y9, (DI)
+	VMOVUPS Y9, 32(DI)
+	VMOVUPS Y9, 64(DI)
+	VMOVUPS Y9, 96(DI)
+	VMOVUPS Y9, 128(DI)
+	VMOVUPS Y9, 160(DI)
+	VMOVUPS Y9, 192(DI)
+	VMOVUPS Y9, 224(DI)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (DI)(BX*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -7486,21 +8089,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 264(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y1
@@ -7516,7 +8119,7 @@ strip5:
 	MOVQ         Tile_Cols+0(AX), R13
 	MOVQ         R13, 272(SP)
 
-run6:
+run7:
 	VMOVUPS Y1, (SP)
 	VMOVUPS Y2, 32(SP)
 	VMOVUPS Y3, 64(SP)
@@ -7535,11 +8138,11 @@ run6:
 	VXORPS  X8, X8, X8
 	MOVQ    272(SP), R13
 	CMPQ    R13, $0x000000a0
-	JLE     skip7
+	JLE     skip8
 	MOVQ    $0x000000a0, R13
 
-skip7:
-columns8:
+skip8:
+columns9:
 	VPAND        (BX), Y0, Y11
 	VPAND        32(BX), Y0, Y12
 	VPAND        64(BX), Y0, Y13
@@ -7658,7 +8261,7 @@ columns8:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
-	JG           columns8
+	JG           columns9
 	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
 	VPMADDWD     constant16<>+0(SB), Y2, Y2
@@ -7676,26 +8279,26 @@ columns8:
 	VPMADDWD     constant16<>+0(SB), Y8, Y8
 	VPADDD       224(SP), Y8, Y8
 	SUBQ         $0x000000a0, 272(SP)
-	JG           run6
+	JG           run7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip10
-	JA           skip12
+	JE           skip11
+	JA           skip13
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join11
+	JMP          join12
 
-skip12:
+skip13:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 	VMOVUPS 64(DX)(R12*4), Y12
 	VMOVUPS 96(DX)(R12*4), Y13
 
-join11:
-	JMP join9
+join12:
+	JMP join10
 
-skip10:
+skip11:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -7710,30 +8313,22 @@ skip10:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join9:
+join10:
+	VBROADCASTSS (R11), Y9
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       Y10, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y12, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y13, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y10, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y12, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y13, Y8, Y8
-	VBROADCASTSS (R11), Y9
 	VFMADD213PS  (DI)(R12*4), Y9, Y1
 	VMOVUPS      Y1, (DI)(R12*4)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y11, Y2, Y2
 	VFMADD213PS  32(DI)(R12*4), Y9, Y2
 	VMOVUPS      Y2, 32(DI)(R12*4)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y12, Y3, Y3
 	VFMADD213PS  64(DI)(R12*4), Y9, Y3
 	VMOVUPS      Y3, 64(DI)(R12*4)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y13, Y4, Y4
 	VFMADD213PS  96(DI)(R12*4), Y9, Y4
 	VMOVUPS      Y4, 96(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), BX
@@ -7741,23 +8336,31 @@ join9:
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y9
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y10, Y5, Y5
 	VFMADD213PS  (BX)(R12*4), Y9, Y5
 	VMOVUPS      Y5, (BX)(R12*4)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y11, Y6, Y6
 	VFMADD213PS  32(BX)(R12*4), Y9, Y6
 	VMOVUPS      Y6, 32(BX)(R12*4)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y12, Y7, Y7
 	VFMADD213PS  64(BX)(R12*4), Y9, Y7
 	VMOVUPS      Y7, 64(BX)(R12*4)
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y13, Y8, Y8
 	VFMADD213PS  96(BX)(R12*4), Y9, Y8
 	VMOVUPS      Y8, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 264(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 256(SP)
 	JG           panel1
@@ -7780,17 +8383,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y7
-	MOVQ    DI, BX
+	VMOVUPS Y7, (DI)
+	VMOVUPS Y7, 32(DI)
+	VMOVUPS Y7, 64(DI)
+	VMOVUPS Y7, 96(DI)
+	VMOVUPS Y7, 128(DI)
+	VMOVUPS Y7, 160(DI)
+	VMOVUPS Y7, 192(DI)
+	VMOVUPS Y7, 224(DI)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y7, (BX)
-	VMOVUPS Y7, 32(BX)
-	VMOVUPS Y7, 64(BX)
-	VMOVUPS Y7, 96(BX)
-	VMOVUPS Y7, 128(BX)
-	VMOVUPS Y7, 160(BX)
-	VMOVUPS Y7, 192(BX)
-	VMOVUPS Y7, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (DI)(SI*4), BX
 	VMOVUPS Y7, (BX)
 	VMOVUPS Y7, 32(BX)
 	VMOVUPS Y7, 64(BX)
@@ -7815,21 +8417,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 200(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y1
@@ -7844,7 +8446,7 @@ strip5:
 	MOVQ         Tile_Cols+0(AX), R13
 	MOVQ         R13, 208(SP)
 
-run6:
+run7:
 	VMOVUPS Y1, (SP)
 	VMOVUPS Y2, 32(SP)
 	VMOVUPS Y3, 64(SP)
@@ -7859,11 +8461,11 @@ run6:
 	VXORPS  X6, X6, X6
 	MOVQ    208(SP), R13
 	CMPQ    R13, $0x000000a0
-	JLE     skip7
+	JLE     skip8
 	MOVQ    $0x000000a0, R13
 
-skip7:
-columns8:
+skip8:
+columns9:
 	VPAND        (BX), Y0, Y9
 	VPAND        32(BX), Y0, Y10
 	VPBROADCASTD (R8), Y7
@@ -7949,7 +8551,7 @@ columns8:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
-	JG           columns8
+	JG           columns9
 	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
 	VPMADDWD     constant16<>+0(SB), Y2, Y2
@@ -7963,22 +8565,22 @@ columns8:
 	VPMADDWD     constant16<>+0(SB), Y6, Y6
 	VPADDD       160(SP), Y6, Y6
 	SUBQ         $0x000000a0, 208(SP)
-	JG           run6
+	JG           run7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip10
-	JA           skip12
+	JE           skip11
+	JA           skip13
 	VMOVUPS      constant6<>+0(SB), Y8
 	VMOVUPS      constant6<>+0(SB), Y9
-	JMP          join11
+	JMP          join12
 
-skip12:
+skip13:
 	VMOVUPS (DX)(R12*4), Y8
 	VMOVUPS 32(DX)(R12*4), Y9
 
-join11:
-	JMP join9
+join12:
+	JMP join10
 
-skip10:
+skip11:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y7
 	VPMOVZXBD    (DX)(R12*1), Y8
 	VPSLLD       Format_ScaleShift+0(AX), Y8, Y8
@@ -7987,22 +8589,14 @@ skip10:
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
 	VPADDD       Y7, Y9, Y9
 
-join9:
+join10:
+	VBROADCASTSS (R11), Y7
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       Y8, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y9, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y8, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y9, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y8, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y9, Y6, Y6
-	VBROADCASTSS (R11), Y7
 	VFMADD213PS  (DI)(R12*4), Y7, Y1
 	VMOVUPS      Y1, (DI)(R12*4)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y9, Y2, Y2
 	VFMADD213PS  32(DI)(R12*4), Y7, Y2
 	VMOVUPS      Y2, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
@@ -8010,27 +8604,35 @@ join9:
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y7
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y8, Y3, Y3
 	VFMADD213PS  (BX)(R12*4), Y7, Y3
 	VMOVUPS      Y3, (BX)(R12*4)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y9, Y4, Y4
 	VFMADD213PS  32(BX)(R12*4), Y7, Y4
 	VMOVUPS      Y4, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R14)(R13*8), R13
 	VBROADCASTSS (R13), Y7
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y8, Y5, Y5
 	VFMADD213PS  (BX)(R12*4), Y7, Y5
 	VMOVUPS      Y5, (BX)(R12*4)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y9, Y6, Y6
 	VFMADD213PS  32(BX)(R12*4), Y7, Y6
 	VMOVUPS      Y6, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 200(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 192(SP)
 	JG           panel1
@@ -8053,17 +8655,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
+	VMOVUPS Y9, (DI)
+	VMOVUPS Y9, 32(DI)
+	VMOVUPS Y9, 64(DI)
+	VMOVUPS Y9, 96(DI)
+	VMOVUPS Y9, 128(DI)
+	VMOVUPS Y9, 160(DI)
+	VMOVUPS Y9, 192(DI)
+	VMOVUPS Y9, 224(DI)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (DI)(SI*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -8097,21 +8698,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 264(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	LEAQ         (R8)(R9*2), R13
@@ -8131,7 +8732,7 @@ strip5:
 	MOVQ         Tile_Cols+0(AX), R14
 	MOVQ         R14, 272(SP)
 
-run6:
+run7:
 	VMOVUPS Y1, (SP)
 	VMOVUPS Y2, 32(SP)
 	VMOVUPS Y3, 64(SP)
@@ -8150,11 +8751,11 @@ run6:
 	VXORPS  X8, X8, X8
 	MOVQ    272(SP), R14
 	CMPQ    R14, $0x000000a0
-	JLE     skip7
+	JLE     skip8
 	MOVQ    $0x000000a0, R14
 
-skip7:
-columns8:
+skip8:
+columns9:
 	VPAND        (BX), Y0, Y11
 	VPAND        32(BX), Y0, Y12
 	VPBROADCASTD (R8), Y9
@@ -8261,7 +8862,7 @@ columns8:
 	ADDQ         $0x10, R8
 	ADDQ         $0x10, R13
 	SUBQ         $0x10, R14
-	JG           columns8
+	JG           columns9
 	VPMADDWD     constant16<>+0(SB), Y1, Y1
 	VPADDD       (SP), Y1, Y1
 	VPMADDWD     constant16<>+0(SB), Y2, Y2
@@ -8279,22 +8880,22 @@ columns8:
 	VPMADDWD     constant16<>+0(SB), Y8, Y8
 	VPADDD       224(SP), Y8, Y8
 	SUBQ         $0x000000a0, 272(SP)
-	JG           run6
+	JG           run7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip10
-	JA           skip12
+	JE           skip11
+	JA           skip13
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
-	JMP          join11
+	JMP          join12
 
-skip12:
+skip13:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 
-join11:
-	JMP join9
+join12:
+	JMP join10
 
-skip10:
+skip11:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -8303,26 +8904,14 @@ skip10:
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
 	VPADDD       Y9, Y11, Y11
 
-join9:
+join10:
+	VBROADCASTSS (R11), Y9
 	VCVTDQ2PS    Y1, Y1
 	VMULPS       Y10, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y10, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y11, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y10, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y10, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (R11), Y9
 	VFMADD213PS  (DI)(R12*4), Y9, Y1
 	VMOVUPS      Y1, (DI)(R12*4)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y11, Y2, Y2
 	VFMADD213PS  32(DI)(R12*4), Y9, Y2
 	VMOVUPS      Y2, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
@@ -8330,35 +8919,47 @@ join9:
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y9
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y10, Y3, Y3
 	VFMADD213PS  (BX)(R12*4), Y9, Y3
 	VMOVUPS      Y3, (BX)(R12*4)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y11, Y4, Y4
 	VFMADD213PS  32(BX)(R12*4), Y9, Y4
 	VMOVUPS      Y4, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R15
 	LEAQ         (R14)(R15*8), R15
 	VBROADCASTSS (R15), Y9
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y10, Y5, Y5
 	VFMADD213PS  (BX)(R12*4), Y9, Y5
 	VMOVUPS      Y5, (BX)(R12*4)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y11, Y6, Y6
 	VFMADD213PS  32(BX)(R12*4), Y9, Y6
 	VMOVUPS      Y6, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R15)(R13*8), R13
 	VBROADCASTSS (R13), Y9
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y10, Y7, Y7
 	VFMADD213PS  (BX)(R12*4), Y9, Y7
 	VMOVUPS      Y7, (BX)(R12*4)
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y11, Y8, Y8
 	VFMADD213PS  32(BX)(R12*4), Y9, Y8
 	VMOVUPS      Y8, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 264(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 256(SP)
 	JG           panel1
@@ -8395,16 +8996,14 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), R8
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
+	VMOVUPS Y10, (DI)
+	VMOVUPS Y10, 32(DI)
+	VMOVUPS Y10, 64(DI)
+	VMOVUPS Y10, 96(DI)
+	VMOVUPS Y10, 128(DI)
+	VMOVUPS Y10, 160(DI)
+	VMOVUPS Y10, 192(DI)
+	VMOVUPS Y10, 224(DI)
 
 skip2:
 	MOVQ Tile_X+0(AX), R8
@@ -8412,15 +9011,15 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 24(SP)
 
-group3:
+group4:
 	CMPQ       SI, (SP)
-	JAE        skip4
+	JAE        skip5
 	PREFETCHT1 (SI)
 	PREFETCHT1 4096(SI)
 	PREFETCHT1 8192(SI)
 	PREFETCHT1 12288(SI)
 
-skip4:
+skip5:
 	ORQ          $0x00003000, SI
 	ADDQ         8(SP), SI
 	ANDQ         $-12289, SI
@@ -8434,7 +9033,7 @@ skip4:
 	VPBROADCASTD 4(R9), Y8
 	VPBROADCASTD 4(R9), Y9
 	CMPB         Format_Header+0(AX), $0x03
-	JNE          skip5
+	JNE          skip6
 	VPMOVZXBD    256(DX), Y10
 	VPMULLD      Y10, Y2, Y2
 	VPMOVZXBD    264(DX), Y10
@@ -8452,10 +9051,10 @@ skip4:
 	VPMOVZXBD    312(DX), Y10
 	VPMULLD      Y10, Y9, Y9
 
-skip5:
+skip6:
 	MOVQ Tile_Cols+0(AX), R10
 
-columns6:
+columns7:
 	VPBROADCASTD (R8), Y10
 	VPBROADCASTD 4(R8), Y11
 	VPBROADCASTD 8(R8), Y12
@@ -8629,7 +9228,7 @@ columns6:
 	VPMADDWD     constant16<>+0(SB), Y14, Y14
 	VPADDD       Y14, Y9, Y9
 	CMPQ         SI, (SP)
-	JAE          skip7
+	JAE          skip8
 	PREFETCHT1   (SI)
 	PREFETCHT1   4096(SI)
 	PREFETCHT1   8192(SI)
@@ -8639,33 +9238,33 @@ columns6:
 	PREFETCHT1   8256(SI)
 	PREFETCHT1   12352(SI)
 
-skip7:
+skip8:
 	ORQ     $0x00003000, SI
 	ADDQ    $0x00000080, SI
 	ANDQ    $-12289, SI
 	ADDQ    $0x00000200, BX
 	ADDQ    $0x10, R8
 	SUBQ    $0x10, R10
-	JG      columns6
+	JG      columns7
 	CMPB    Format_Header+0(AX), $0x01
-	JE      skip9
-	JA      skip11
+	JE      skip10
+	JA      skip12
 	VMOVUPS constant6<>+0(SB), Y11
 	VMOVUPS constant6<>+0(SB), Y12
 	VMOVUPS constant6<>+0(SB), Y13
 	VMOVUPS constant6<>+0(SB), Y14
-	JMP     join10
+	JMP     join11
 
-skip11:
+skip12:
 	VMOVUPS (DX), Y11
 	VMOVUPS 32(DX), Y12
 	VMOVUPS 64(DX), Y13
 	VMOVUPS 96(DX), Y14
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -8680,43 +9279,43 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y10, Y14, Y14
 
-join8:
+join9:
+	VBROADCASTSS (R9), Y10
 	VCVTDQ2PS    Y2, Y2
 	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y12, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y13, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y14, Y5, Y5
-	VBROADCASTSS (R9), Y10
 	VFMADD213PS  (DI), Y10, Y2
 	VMOVUPS      Y2, (DI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y12, Y3, Y3
 	VFMADD213PS  32(DI), Y10, Y3
 	VMOVUPS      Y3, 32(DI)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y13, Y4, Y4
 	VFMADD213PS  64(DI), Y10, Y4
 	VMOVUPS      Y4, 64(DI)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y14, Y5, Y5
 	VFMADD213PS  96(DI), Y10, Y5
 	VMOVUPS      Y5, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip13
-	JA           skip15
+	JE           skip14
+	JA           skip16
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join14
+	JMP          join15
 
-skip15:
+skip16:
 	VMOVUPS 128(DX), Y11
 	VMOVUPS 160(DX), Y12
 	VMOVUPS 192(DX), Y13
 	VMOVUPS 224(DX), Y14
 
-join14:
-	JMP join12
+join15:
+	JMP join13
 
-skip13:
+skip14:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    32(DX), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -8731,29 +9330,29 @@ skip13:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y10, Y14, Y14
 
-join12:
+join13:
+	VBROADCASTSS (R9), Y10
 	VCVTDQ2PS    Y6, Y6
 	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y12, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y13, Y8, Y8
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       Y14, Y9, Y9
-	VBROADCASTSS (R9), Y10
 	VFMADD213PS  128(DI), Y10, Y6
 	VMOVUPS      Y6, 128(DI)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y12, Y7, Y7
 	VFMADD213PS  160(DI), Y10, Y7
 	VMOVUPS      Y7, 160(DI)
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y13, Y8, Y8
 	VFMADD213PS  192(DI), Y10, Y8
 	VMOVUPS      Y8, 192(DI)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y14, Y9, Y9
 	VFMADD213PS  224(DI), Y10, Y9
 	VMOVUPS      Y9, 224(DI)
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 24(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 16(SP)
 	JG           panel1
@@ -8777,17 +9376,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	VMOVUPS Y10, (DI)
+	VMOVUPS Y10, 32(DI)
+	VMOVUPS Y10, 64(DI)
+	VMOVUPS Y10, 96(DI)
+	VMOVUPS Y10, 128(DI)
+	VMOVUPS Y10, 160(DI)
+	VMOVUPS Y10, 192(DI)
+	VMOVUPS Y10, 224(DI)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (DI)(BX*4), BX
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y10, 32(BX)
 	VMOVUPS Y10, 64(BX)
@@ -8803,21 +9401,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y2
@@ -8831,7 +9429,7 @@ strip5:
 	VPBROADCASTD 4(R13), Y8
 	VPBROADCASTD 4(R13), Y9
 	CMPB         Format_Header+0(AX), $0x03
-	JNE          skip6
+	JNE          skip7
 	VPMOVZXBD    256(DX)(R12*1), Y10
 	VPMULLD      Y10, Y2, Y2
 	VPMULLD      Y10, Y6, Y6
@@ -8845,10 +9443,10 @@ strip5:
 	VPMULLD      Y10, Y5, Y5
 	VPMULLD      Y10, Y9, Y9
 
-skip6:
+skip7:
 	MOVQ Tile_Cols+0(AX), R13
 
-columns7:
+columns8:
 	VPAND        (BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
 	VMOVUPS      (BX), Y11
@@ -9009,26 +9607,26 @@ columns7:
 	ADDQ         $0x00000200, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
-	JG           columns7
+	JG           columns8
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip9
-	JA           skip11
+	JE           skip10
+	JA           skip12
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
 	VMOVUPS      constant6<>+0(SB), Y14
-	JMP          join10
+	JMP          join11
 
-skip11:
+skip12:
 	VMOVUPS (DX)(R12*4), Y11
 	VMOVUPS 32(DX)(R12*4), Y12
 	VMOVUPS 64(DX)(R12*4), Y13
 	VMOVUPS 96(DX)(R12*4), Y14
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX)(R12*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -9043,30 +9641,22 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y14, Y14
 	VPADDD       Y10, Y14, Y14
 
-join8:
+join9:
+	VBROADCASTSS (R11), Y10
 	VCVTDQ2PS    Y2, Y2
 	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y12, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y13, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y14, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y12, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y13, Y8, Y8
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       Y14, Y9, Y9
-	VBROADCASTSS (R11), Y10
 	VFMADD213PS  (DI)(R12*4), Y10, Y2
 	VMOVUPS      Y2, (DI)(R12*4)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y12, Y3, Y3
 	VFMADD213PS  32(DI)(R12*4), Y10, Y3
 	VMOVUPS      Y3, 32(DI)(R12*4)
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y13, Y4, Y4
 	VFMADD213PS  64(DI)(R12*4), Y10, Y4
 	VMOVUPS      Y4, 64(DI)(R12*4)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y14, Y5, Y5
 	VFMADD213PS  96(DI)(R12*4), Y10, Y5
 	VMOVUPS      Y5, 96(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), BX
@@ -9074,23 +9664,31 @@ join8:
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y10
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y11, Y6, Y6
 	VFMADD213PS  (BX)(R12*4), Y10, Y6
 	VMOVUPS      Y6, (BX)(R12*4)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y12, Y7, Y7
 	VFMADD213PS  32(BX)(R12*4), Y10, Y7
 	VMOVUPS      Y7, 32(BX)(R12*4)
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y13, Y8, Y8
 	VFMADD213PS  64(BX)(R12*4), Y10, Y8
 	VMOVUPS      Y8, 64(BX)(R12*4)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y14, Y9, Y9
 	VFMADD213PS  96(BX)(R12*4), Y10, Y9
 	VMOVUPS      Y9, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 8(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, (SP)
 	JG           panel1
@@ -9114,17 +9712,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y8
-	MOVQ    DI, BX
+	VMOVUPS Y8, (DI)
+	VMOVUPS Y8, 32(DI)
+	VMOVUPS Y8, 64(DI)
+	VMOVUPS Y8, 96(DI)
+	VMOVUPS Y8, 128(DI)
+	VMOVUPS Y8, 160(DI)
+	VMOVUPS Y8, 192(DI)
+	VMOVUPS Y8, 224(DI)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y8, (BX)
-	VMOVUPS Y8, 32(BX)
-	VMOVUPS Y8, 64(BX)
-	VMOVUPS Y8, 96(BX)
-	VMOVUPS Y8, 128(BX)
-	VMOVUPS Y8, 160(BX)
-	VMOVUPS Y8, 192(BX)
-	VMOVUPS Y8, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (DI)(SI*4), BX
 	VMOVUPS Y8, (BX)
 	VMOVUPS Y8, 32(BX)
 	VMOVUPS Y8, 64(BX)
@@ -9149,21 +9746,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y2
@@ -9176,7 +9773,7 @@ strip5:
 	VPBROADCASTD 4(R13), Y6
 	VPBROADCASTD 4(R13), Y7
 	CMPB         Format_Header+0(AX), $0x03
-	JNE          skip6
+	JNE          skip7
 	VPMOVZXBD    256(DX)(R12*1), Y8
 	VPMULLD      Y8, Y2, Y2
 	VPMULLD      Y8, Y4, Y4
@@ -9186,10 +9783,10 @@ strip5:
 	VPMULLD      Y8, Y5, Y5
 	VPMULLD      Y8, Y7, Y7
 
-skip6:
+skip7:
 	MOVQ Tile_Cols+0(AX), R13
 
-columns7:
+columns8:
 	VPAND        (BX), Y0, Y8
 	VPSHUFB      Y8, Y1, Y8
 	VMOVUPS      (BX), Y9
@@ -9298,22 +9895,22 @@ columns7:
 	ADDQ         $0x00000200, BX
 	ADDQ         $0x10, R8
 	SUBQ         $0x10, R13
-	JG           columns7
+	JG           columns8
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip9
-	JA           skip11
+	JE           skip10
+	JA           skip12
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant6<>+0(SB), Y10
-	JMP          join10
+	JMP          join11
 
-skip11:
+skip12:
 	VMOVUPS (DX)(R12*4), Y9
 	VMOVUPS 32(DX)(R12*4), Y10
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y8
 	VPMOVZXBD    (DX)(R12*1), Y9
 	VPSLLD       Format_ScaleShift+0(AX), Y9, Y9
@@ -9322,22 +9919,14 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
 	VPADDD       Y8, Y10, Y10
 
-join8:
+join9:
+	VBROADCASTSS (R11), Y8
 	VCVTDQ2PS    Y2, Y2
 	VMULPS       Y9, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y10, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y9, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y10, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y9, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y10, Y7, Y7
-	VBROADCASTSS (R11), Y8
 	VFMADD213PS  (DI)(R12*4), Y8, Y2
 	VMOVUPS      Y2, (DI)(R12*4)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y10, Y3, Y3
 	VFMADD213PS  32(DI)(R12*4), Y8, Y3
 	VMOVUPS      Y3, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
@@ -9345,27 +9934,35 @@ join8:
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y8
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y9, Y4, Y4
 	VFMADD213PS  (BX)(R12*4), Y8, Y4
 	VMOVUPS      Y4, (BX)(R12*4)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y10, Y5, Y5
 	VFMADD213PS  32(BX)(R12*4), Y8, Y5
 	VMOVUPS      Y5, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R14)(R13*8), R13
 	VBROADCASTSS (R13), Y8
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y9, Y6, Y6
 	VFMADD213PS  (BX)(R12*4), Y8, Y6
 	VMOVUPS      Y6, (BX)(R12*4)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y10, Y7, Y7
 	VFMADD213PS  32(BX)(R12*4), Y8, Y7
 	VMOVUPS      Y7, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 8(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, (SP)
 	JG           panel1
@@ -9389,17 +9986,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y10
-	MOVQ    DI, BX
+	VMOVUPS Y10, (DI)
+	VMOVUPS Y10, 32(DI)
+	VMOVUPS Y10, 64(DI)
+	VMOVUPS Y10, 96(DI)
+	VMOVUPS Y10, 128(DI)
+	VMOVUPS Y10, 160(DI)
+	VMOVUPS Y10, 192(DI)
+	VMOVUPS Y10, 224(DI)
 	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y10, (BX)
-	VMOVUPS Y10, 32(BX)
-	VMOVUPS Y10, 64(BX)
-	VMOVUPS Y10, 96(BX)
-	VMOVUPS Y10, 128(BX)
-	VMOVUPS Y10, 160(BX)
-	VMOVUPS Y10, 192(BX)
-	VMOVUPS Y10, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	LEAQ    (DI)(SI*4), BX
 	VMOVUPS Y10, (BX)
 	VMOVUPS Y10, 32(BX)
 	VMOVUPS Y10, 64(BX)
@@ -9433,21 +10029,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	LEAQ         (R8)(R9*2), R13
@@ -9465,7 +10061,7 @@ strip5:
 	VPBROADCASTD 4(R14), Y8
 	VPBROADCASTD 4(R14), Y9
 	CMPB         Format_Header+0(AX), $0x03
-	JNE          skip6
+	JNE          skip7
 	VPMOVZXBD    256(DX)(R12*1), Y10
 	VPMULLD      Y10, Y2, Y2
 	VPMULLD      Y10, Y4, Y4
@@ -9477,10 +10073,10 @@ strip5:
 	VPMULLD      Y10, Y7, Y7
 	VPMULLD      Y10, Y9, Y9
 
-skip6:
+skip7:
 	MOVQ Tile_Cols+0(AX), R14
 
-columns7:
+columns8:
 	VPAND        (BX), Y0, Y10
 	VPSHUFB      Y10, Y1, Y10
 	VMOVUPS      (BX), Y11
@@ -9616,22 +10212,22 @@ columns7:
 	ADDQ         $0x10, R8
 	ADDQ         $0x10, R13
 	SUBQ         $0x10, R14
-	JG           columns7
+	JG           columns8
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip9
-	JA           skip11
+	JE           skip10
+	JA           skip12
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
-	JMP          join10
+	JMP          join11
 
-skip11:
+skip12:
 	VMOVUPS (DX)(R12*4), Y11
 	VMOVUPS 32(DX)(R12*4), Y12
 
-join10:
-	JMP join8
+join11:
+	JMP join9
 
-skip9:
+skip10:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y10
 	VPMOVZXBD    (DX)(R12*1), Y11
 	VPSLLD       Format_ScaleShift+0(AX), Y11, Y11
@@ -9640,26 +10236,14 @@ skip9:
 	VPSLLD       Format_ScaleShift+0(AX), Y12, Y12
 	VPADDD       Y10, Y12, Y12
 
-join8:
+join9:
+	VBROADCASTSS (R11), Y10
 	VCVTDQ2PS    Y2, Y2
 	VMULPS       Y11, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y12, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y11, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y12, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y11, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y12, Y7, Y7
-	VCVTDQ2PS    Y8, Y8
-	VMULPS       Y11, Y8, Y8
-	VCVTDQ2PS    Y9, Y9
-	VMULPS       Y12, Y9, Y9
-	VBROADCASTSS (R11), Y10
 	VFMADD213PS  (DI)(R12*4), Y10, Y2
 	VMOVUPS      Y2, (DI)(R12*4)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y12, Y3, Y3
 	VFMADD213PS  32(DI)(R12*4), Y10, Y3
 	VMOVUPS      Y3, 32(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), R13
@@ -9667,35 +10251,47 @@ join8:
 	MOVQ         Tile_StatStride+0(AX), R14
 	LEAQ         (R11)(R14*8), R14
 	VBROADCASTSS (R14), Y10
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y11, Y4, Y4
 	VFMADD213PS  (BX)(R12*4), Y10, Y4
 	VMOVUPS      Y4, (BX)(R12*4)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y12, Y5, Y5
 	VFMADD213PS  32(BX)(R12*4), Y10, Y5
 	VMOVUPS      Y5, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R15
 	LEAQ         (R14)(R15*8), R15
 	VBROADCASTSS (R15), Y10
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y11, Y6, Y6
 	VFMADD213PS  (BX)(R12*4), Y10, Y6
 	VMOVUPS      Y6, (BX)(R12*4)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y12, Y7, Y7
 	VFMADD213PS  32(BX)(R12*4), Y10, Y7
 	VMOVUPS      Y7, 32(BX)(R12*4)
 	LEAQ         (BX)(R13*4), BX
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R15)(R13*8), R13
 	VBROADCASTSS (R13), Y10
+	VCVTDQ2PS    Y8, Y8
+	VMULPS       Y11, Y8, Y8
 	VFMADD213PS  (BX)(R12*4), Y10, Y8
 	VMOVUPS      Y8, (BX)(R12*4)
+	VCVTDQ2PS    Y9, Y9
+	VMULPS       Y12, Y9, Y9
 	VFMADD213PS  32(BX)(R12*4), Y10, Y9
 	VMOVUPS      Y9, 32(BX)(R12*4)
 	ADDQ         $0x10, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 8(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, (SP)
 	JG           panel1
@@ -9731,16 +10327,14 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), R8
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
+	VMOVUPS Y9, (DI)
+	VMOVUPS Y9, 32(DI)
+	VMOVUPS Y9, 64(DI)
+	VMOVUPS Y9, 96(DI)
+	VMOVUPS Y9, 128(DI)
+	VMOVUPS Y9, 160(DI)
+	VMOVUPS Y9, 192(DI)
+	VMOVUPS Y9, 224(DI)
 
 skip2:
 	MOVQ Tile_X+0(AX), R8
@@ -9748,15 +10342,15 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 24(SP)
 
-group3:
+group4:
 	CMPQ       SI, (SP)
-	JAE        skip4
+	JAE        skip5
 	PREFETCHT1 (SI)
 	PREFETCHT1 4096(SI)
 	PREFETCHT1 8192(SI)
 	PREFETCHT1 12288(SI)
 
-skip4:
+skip5:
 	ORQ          $0x00003000, SI
 	ADDQ         8(SP), SI
 	ANDQ         $-12289, SI
@@ -9771,7 +10365,7 @@ skip4:
 	VPBROADCASTD 4(R9), Y7
 	MOVQ         Tile_Cols+0(AX), R10
 
-columns5:
+columns6:
 	VPBROADCASTD (R8), Y13
 	VPSLLW       $0x08, Y13, Y12
 	VPSRAW       $0x08, Y12, Y12
@@ -9833,39 +10427,39 @@ columns5:
 	VPMADDWD     Y13, Y10, Y11
 	VPADDD       Y11, Y7, Y7
 	CMPQ         SI, (SP)
-	JAE          skip6
+	JAE          skip7
 	PREFETCHT1   (SI)
 	PREFETCHT1   4096(SI)
 	PREFETCHT1   8192(SI)
 	PREFETCHT1   12288(SI)
 
-skip6:
+skip7:
 	ORQ     $0x00003000, SI
 	ADDQ    $0x40, SI
 	ANDQ    $-12289, SI
 	ADDQ    $0x00000100, BX
 	ADDQ    $0x04, R8
 	SUBQ    $0x04, R10
-	JG      columns5
+	JG      columns6
 	CMPB    Format_Header+0(AX), $0x01
-	JE      skip8
-	JA      skip10
+	JE      skip9
+	JA      skip11
 	VMOVUPS constant6<>+0(SB), Y10
 	VMOVUPS constant6<>+0(SB), Y11
 	VMOVUPS constant6<>+0(SB), Y12
 	VMOVUPS constant6<>+0(SB), Y13
-	JMP     join9
+	JMP     join10
 
-skip10:
+skip11:
 	VMOVUPS (DX), Y10
 	VMOVUPS 32(DX), Y11
 	VMOVUPS 64(DX), Y12
 	VMOVUPS 96(DX), Y13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -9880,43 +10474,43 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join7:
+join8:
+	VBROADCASTSS (R9), Y9
 	VCVTDQ2PS    Y0, Y0
 	VMULPS       Y10, Y0, Y0
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y11, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y12, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y13, Y3, Y3
-	VBROADCASTSS (R9), Y9
 	VFMADD213PS  (DI), Y9, Y0
 	VMOVUPS      Y0, (DI)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y11, Y1, Y1
 	VFMADD213PS  32(DI), Y9, Y1
 	VMOVUPS      Y1, 32(DI)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y12, Y2, Y2
 	VFMADD213PS  64(DI), Y9, Y2
 	VMOVUPS      Y2, 64(DI)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y13, Y3, Y3
 	VFMADD213PS  96(DI), Y9, Y3
 	VMOVUPS      Y3, 96(DI)
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip12
-	JA           skip14
+	JE           skip13
+	JA           skip15
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join13
+	JMP          join14
 
-skip14:
+skip15:
 	VMOVUPS 128(DX), Y10
 	VMOVUPS 160(DX), Y11
 	VMOVUPS 192(DX), Y12
 	VMOVUPS 224(DX), Y13
 
-join13:
-	JMP join11
+join14:
+	JMP join12
 
-skip12:
+skip13:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    32(DX), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -9931,29 +10525,29 @@ skip12:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join11:
+join12:
+	VBROADCASTSS (R9), Y9
 	VCVTDQ2PS    Y4, Y4
 	VMULPS       Y10, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y11, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y12, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y13, Y7, Y7
-	VBROADCASTSS (R9), Y9
 	VFMADD213PS  128(DI), Y9, Y4
 	VMOVUPS      Y4, 128(DI)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y11, Y5, Y5
 	VFMADD213PS  160(DI), Y9, Y5
 	VMOVUPS      Y5, 160(DI)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y12, Y6, Y6
 	VFMADD213PS  192(DI), Y9, Y6
 	VMOVUPS      Y6, 192(DI)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y13, Y7, Y7
 	VFMADD213PS  224(DI), Y9, Y7
 	VMOVUPS      Y7, 224(DI)
 	ADDQ         $0x08, R9
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 24(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, 16(SP)
 	JG           panel1
@@ -9982,17 +10576,16 @@ panel1:
 	CMPB    Tile_Fresh+0(AX), $0x00
 	JE      skip2
 	VMOVUPS constant1<>+0(SB), Y9
-	MOVQ    DI, BX
-	MOVQ    Tile_OutStride+0(AX), SI
-	VMOVUPS Y9, (BX)
-	VMOVUPS Y9, 32(BX)
-	VMOVUPS Y9, 64(BX)
-	VMOVUPS Y9, 96(BX)
-	VMOVUPS Y9, 128(BX)
-	VMOVUPS Y9, 160(BX)
-	VMOVUPS Y9, 192(BX)
-	VMOVUPS Y9, 224(BX)
-	LEAQ    (BX)(SI*4), BX
+	VMOVUPS Y9, (DI)
+	VMOVUPS Y9, 32(DI)
+	VMOVUPS Y9, 64(DI)
+	VMOVUPS Y9, 96(DI)
+	VMOVUPS Y9, 128(DI)
+	VMOVUPS Y9, 160(DI)
+	VMOVUPS Y9, 192(DI)
+	VMOVUPS Y9, 224(DI)
+	MOVQ    Tile_OutStride+0(AX), BX
+	LEAQ    (DI)(BX*4), BX
 	VMOVUPS Y9, (BX)
 	VMOVUPS Y9, 32(BX)
 	VMOVUPS Y9, 64(BX)
@@ -10008,21 +10601,21 @@ skip2:
 	MOVQ Tile_Groups+0(AX), BX
 	MOVQ BX, 8(SP)
 
-group3:
+group4:
 	MOVQ       Tile_Ahead+0(AX), SI
 	PREFETCHT0 (DX)(SI*1)
 	CMPB       Format_Header+0(AX), $0x02
-	JB         skip4
+	JB         skip5
 	PREFETCHT0 64(DX)(SI*1)
 	PREFETCHT0 128(DX)(SI*1)
 	PREFETCHT0 192(DX)(SI*1)
 	PREFETCHT0 256(DX)(SI*1)
 
-skip4:
+skip5:
 	ADDQ CX, SI
 	XORL R12, R12
 
-strip5:
+strip6:
 	LEAQ         (CX)(R12*4), BX
 	MOVQ         R10, R8
 	VPBROADCASTD 4(R11), Y0
@@ -10037,7 +10630,7 @@ strip5:
 	VPBROADCASTD 4(R13), Y7
 	MOVQ         Tile_Cols+0(AX), R13
 
-columns6:
+columns7:
 	VPBROADCASTD (R8), Y13
 	VPSLLW       $0x08, Y13, Y12
 	VPSRAW       $0x08, Y12, Y12
@@ -10096,26 +10689,26 @@ columns6:
 	ADDQ         $0x00000100, BX
 	ADDQ         $0x04, R8
 	SUBQ         $0x04, R13
-	JG           columns6
+	JG           columns7
 	CMPB         Format_Header+0(AX), $0x01
-	JE           skip8
-	JA           skip10
+	JE           skip9
+	JA           skip11
 	VMOVUPS      constant6<>+0(SB), Y10
 	VMOVUPS      constant6<>+0(SB), Y11
 	VMOVUPS      constant6<>+0(SB), Y12
 	VMOVUPS      constant6<>+0(SB), Y13
-	JMP          join9
+	JMP          join10
 
-skip10:
+skip11:
 	VMOVUPS (DX)(R12*4), Y10
 	VMOVUPS 32(DX)(R12*4), Y11
 	VMOVUPS 64(DX)(R12*4), Y12
 	VMOVUPS 96(DX)(R12*4), Y13
 
-join9:
-	JMP join7
+join10:
+	JMP join8
 
-skip8:
+skip9:
 	VPBROADCASTD Format_ScaleBase+0(AX), Y9
 	VPMOVZXBD    (DX)(R12*1), Y10
 	VPSLLD       Format_ScaleShift+0(AX), Y10, Y10
@@ -10130,30 +10723,22 @@ skip8:
 	VPSLLD       Format_ScaleShift+0(AX), Y13, Y13
 	VPADDD       Y9, Y13, Y13
 
-join7:
+join8:
+	VBROADCASTSS (R11), Y9
 	VCVTDQ2PS    Y0, Y0
 	VMULPS       Y10, Y0, Y0
-	VCVTDQ2PS    Y1, Y1
-	VMULPS       Y11, Y1, Y1
-	VCVTDQ2PS    Y2, Y2
-	VMULPS       Y12, Y2, Y2
-	VCVTDQ2PS    Y3, Y3
-	VMULPS       Y13, Y3, Y3
-	VCVTDQ2PS    Y4, Y4
-	VMULPS       Y10, Y4, Y4
-	VCVTDQ2PS    Y5, Y5
-	VMULPS       Y11, Y5, Y5
-	VCVTDQ2PS    Y6, Y6
-	VMULPS       Y12, Y6, Y6
-	VCVTDQ2PS    Y7, Y7
-	VMULPS       Y13, Y7, Y7
-	VBROADCASTSS (R11), Y9
 	VFMADD213PS  (DI)(R12*4), Y9, Y0
 	VMOVUPS      Y0, (DI)(R12*4)
+	VCVTDQ2PS    Y1, Y1
+	VMULPS       Y11, Y1, Y1
 	VFMADD213PS  32(DI)(R12*4), Y9, Y1
 	VMOVUPS      Y1, 32(DI)(R12*4)
+	VCVTDQ2PS    Y2, Y2
+	VMULPS       Y12, Y2, Y2
 	VFMADD213PS  64(DI)(R12*4), Y9, Y2
 	VMOVUPS      Y2, 64(DI)(R12*4)
+	VCVTDQ2PS    Y3, Y3
+	VMULPS       Y13, Y3, Y3
 	VFMADD213PS  96(DI)(R12*4), Y9, Y3
 	VMOVUPS      Y3, 96(DI)(R12*4)
 	MOVQ         Tile_OutStride+0(AX), BX
@@ -10161,23 +10746,31 @@ join7:
 	MOVQ         Tile_StatStride+0(AX), R13
 	LEAQ         (R11)(R13*8), R13
 	VBROADCASTSS (R13), Y9
+	VCVTDQ2PS    Y4, Y4
+	VMULPS       Y10, Y4, Y4
 	VFMADD213PS  (BX)(R12*4), Y9, Y4
 	VMOVUPS      Y4, (BX)(R12*4)
+	VCVTDQ2PS    Y5, Y5
+	VMULPS       Y11, Y5, Y5
 	VFMADD213PS  32(BX)(R12*4), Y9, Y5
 	VMOVUPS      Y5, 32(BX)(R12*4)
+	VCVTDQ2PS    Y6, Y6
+	VMULPS       Y12, Y6, Y6
 	VFMADD213PS  64(BX)(R12*4), Y9, Y6
 	VMOVUPS      Y6, 64(BX)(R12*4)
+	VCVTDQ2PS    Y7, Y7
+	VMULPS       Y13, Y7, Y7
 	VFMADD213PS  96(BX)(R12*4), Y9, Y7
 	VMOVUPS      Y7, 96(BX)(R12*4)
 	ADDQ         $0x20, R12
 	CMPQ         R12, $0x40
-	JB           strip5
+	JB           strip6
 	MOVQ         R8, R10
 	ADDQ         $0x08, R11
 	ADDQ         Tile_CodeStride+0(AX), CX
 	ADDQ         Tile_HeaderStride+0(AX), DX
 	SUBQ         $0x01, 8(SP)
-	JG           group3
+	JG           group4
 	ADDQ         $0x00000100, DI
 	SUBQ         $0x01, (SP)
 	JG           panel1

@@ -20,11 +20,11 @@ type Product struct {
 // kernelSet is what one level offers. What it lacks comes from the level below.
 type kernelSet struct {
 	products              [codecs][operands]*Product
-	decoders              [codecs][operands]func(*Tile)
+	decode, decodeScaled  [codecs][operands]func(*Tile) // the second may be nil
 	quantize              func(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
 	quantizeBF16          func(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32) // may be nil
 	finishF32, finishBF16 func(y []byte, sums, scales, bias []float32)
-	read, readAhead       func(data []byte)
+	reads                 [Ways]func(data []byte)
 	peaks                 [operands]Peak
 }
 
@@ -36,7 +36,10 @@ type Peak struct {
 
 // sets is complete before main starts: each architecture's init calls extend.
 var sets = func() (sets [isa.Levels]kernelSet) {
-	twins := kernelSet{quantize: quantizeGo, finishF32: finishF32Go, finishBF16: finishBF16Go, read: readGo, readAhead: readGo}
+	twins := kernelSet{quantize: quantizeGo, finishF32: finishF32Go, finishBF16: finishBF16Go}
+	for way := range twins.reads {
+		twins.reads[way] = readGo
+	}
 	for operand := range Operand(operands) {
 		twin := &Product{operand: operand}
 		for rows := 1; rows <= twinRows; rows++ {
@@ -44,7 +47,7 @@ var sets = func() (sets [isa.Levels]kernelSet) {
 		}
 		for codec := range codecs {
 			twins.products[codec][operand] = twin
-			twins.decoders[codec][operand] = func(t *Tile) { decodeGo(t, operand) }
+			twins.decode[codec][operand] = func(t *Tile) { decodeGo(t, operand, false) }
 		}
 	}
 	twins.peaks = [operands]Peak{{peakIntGo, peakGoWidth}, {peakFloatGo, peakGoWidth}, {peakFloatGo, peakGoWidth}}
@@ -117,16 +120,23 @@ func (p *Product) Run(t *Tile, rows int) {
 }
 
 // Decode expands one panel's groups into t.X, as steps of operand.Dense().
+// Where t.ScalesFold and a kernel allow, it applies their scales too, and then
+// sets t.Header to NoScales.
 func Decode(t *Tile, operand Operand) {
 	t.checkWeights()
 	_ = t.X[operand.Dense().Bytes(t.Groups*t.Cols)-1]
 	t.setAhead(false)
-	active().decoders[t.Codec][operand](t)
+	if scaled := active().decodeScaled[t.Codec][operand]; scaled != nil && t.ScalesFold {
+		scaled(t)
+		t.Header = NoScales
+	} else {
+		active().decode[t.Codec][operand](t)
+	}
 }
 
 func (t *Tile) checkWeights() {
 	last := t.Panels*t.Groups - 1
-	if t.Panels <= 0 || t.Groups <= 0 || t.Cols <= 0 || t.Cols%Unit != 0 {
+	if t.Panels <= 0 || t.Groups <= 0 || t.Cols <= 0 || t.Cols%Unit != 0 || t.Codec == Stacked && t.Cols > MaxStackedCols {
 		panic("matmul: malformed tile")
 	}
 	_ = t.Codes[last*t.CodeStride+t.Codec.Bytes(t.Cols)-1]

@@ -8,17 +8,24 @@ import (
 // readBlock divides the length that a read kernel is given.
 const readBlock = 256
 
+// Way is a manner of reading. Which is fastest depends on the machine and on where
+// the data is.
+type Way int
+
+// The ways.
+const (
+	Plainly Way = iota
+	Prefetching
+	SideBySide // several parts at once
+
+	Ways = iota
+)
+
 // Read loads data, to the last whole 256 bytes, and does nothing with it: the
-// least that a product has to do with its weights. An eager read keeps more loads
-// in flight, by prefetching or by taking several parts side by side. Which is
-// faster depends on the machine and on where the data is.
-func Read(data []byte, eager bool) {
-	kernel := active().read
-	if eager {
-		kernel = active().readAhead
-	}
+// least that a product has to do with its weights.
+func Read(data []byte, way Way) {
 	if whole := len(data) &^ (readBlock - 1); whole > 0 {
-		kernel(data[:whole])
+		active().reads[way](data[:whole])
 	}
 }
 

@@ -110,10 +110,10 @@ func finishF32NEON(y []byte, sums, scales, bias []float32)
 func finishBF16NEON(y []byte, sums, scales, bias []float32)
 
 //go:noescape
-func readNEON(data []byte)
+func readPlainlyNEON(data []byte)
 
 //go:noescape
-func readAheadNEON(data []byte)
+func readPrefetchingNEON(data []byte)
 
 //go:noescape
 func peakFMLA(rounds int)
@@ -267,17 +267,17 @@ func peakUSMMLA(rounds int)
 
 func (b builder) useNEON() {
 	b.product(Ternary, XF32, 1, floatTernaryNEONx1)
-	b.decoders[Ternary][XF32] = decodeTernaryToF32NEON
+	b.decode[Ternary][XF32] = decodeTernaryToF32NEON
 	b.product(Nibble, XF32, 1, floatNibbleNEONx1, floatNibbleNEONx2)
-	b.decoders[Nibble][XF32] = decodeNibbleToF32NEON
+	b.decode[Nibble][XF32] = decodeNibbleToF32NEON
 	b.product(Int8, XF32, 1, floatInt8NEONx1, floatInt8NEONx2)
-	b.decoders[Int8][XF32] = decodeInt8ToF32NEON
+	b.decode[Int8][XF32] = decodeInt8ToF32NEON
 	b.product(E4M3, XF32, 1, floatE4M3NEONx1, floatE4M3NEONx2, floatE4M3NEONx3, floatE4M3NEONx4)
-	b.decoders[E4M3][XF32] = decodeE4M3ToF32NEON
+	b.decode[E4M3][XF32] = decodeE4M3ToF32NEON
 	b.product(E5M2, XF32, 1, floatE5M2NEONx1, floatE5M2NEONx2)
-	b.decoders[E5M2][XF32] = decodeE5M2ToF32NEON
+	b.decode[E5M2][XF32] = decodeE5M2ToF32NEON
 	b.product(E5M2FNUZ, XF32, 1, floatE5M2FNUZNEONx1)
-	b.decoders[E5M2FNUZ][XF32] = decodeE5M2FNUZToF32NEON
+	b.decode[E5M2FNUZ][XF32] = decodeE5M2FNUZToF32NEON
 	b.product(F32, XF32, 1, floatF32NEONx1, floatF32NEONx2, floatF32NEONx3, floatF32NEONx4, floatF32NEONx5, floatF32NEONx6)
 	b.product(Ternary, XInt8, 1, dotTernarySMLALx1, dotTernarySMLALx2)
 	b.product(Nibble, XInt8, 1, dotNibbleSMLALx1, dotNibbleSMLALx2)
@@ -287,8 +287,8 @@ func (b builder) useNEON() {
 	b.quantizeBF16 = quantizeBF16NEON
 	b.finishF32 = finishF32NEON
 	b.finishBF16 = finishBF16NEON
-	b.read = readNEON
-	b.readAhead = readAheadNEON
+	b.reads[Plainly] = readPlainlyNEON
+	b.reads[Prefetching] = readPrefetchingNEON
 	b.peaks[XF32] = Peak{peakFMLA, 96}
 }
 

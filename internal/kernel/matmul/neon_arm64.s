@@ -15460,8 +15460,8 @@ unit1:
 	BGT unit1
 	RET
 
-// func readNEON(data []byte)
-TEXT ·readNEON(SB), NOSPLIT, $0-24
+// func readPlainlyNEON(data []byte)
+TEXT ·readPlainlyNEON(SB), NOSPLIT, $0-24
 	MOVD data_base+0(FP), R0
 	MOVD data_len+8(FP), R1
 
@@ -15479,8 +15479,8 @@ block1:
 	BGT block1
 	RET
 
-// func readAheadNEON(data []byte)
-TEXT ·readAheadNEON(SB), NOSPLIT, $0-24
+// func readPrefetchingNEON(data []byte)
+TEXT ·readPrefetchingNEON(SB), NOSPLIT, $0-24
 	MOVD data_base+0(FP), R0
 	MOVD data_len+8(FP), R1
 

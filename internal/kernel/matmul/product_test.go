@@ -16,7 +16,7 @@ import (
 	"github.com/lowbit-go/lowbit/internal/shapes"
 )
 
-var codecNames = [codecs]string{"ternary", "nibble", "int8", "e4m3", "e5m2", "e5m2fnuz", "f32", "bf16"}
+var codecNames = [codecs]string{"ternary", "stacked", "nibble", "int8", "e4m3", "e5m2", "e5m2fnuz", "f32", "bf16"}
 
 func view[T Stat | float32](data []byte) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(data))), len(data)/int(unsafe.Sizeof(*new(T))))
@@ -202,7 +202,7 @@ func TestProductsMatchTheirTwin(t *testing.T) {
 		rng := rand.New(rand.NewPCG(uint64(codec), uint64(operand)))
 		for rows := 1; rows <= Select(codec, operand).MaxRows(); rows++ {
 			for i, header := range headersOf(codec) {
-				for j, size := range [][3]int{{1, 1, 16}, {2, 3, 32}, {1, 2, 176}} {
+				for j, size := range [][3]int{{1, 1, 16}, {2, 2, 16}, {2, 3, 32}, {1, 2, 176}} {
 					tile := randomWeights(rng, codec, header, size[0], size[1], size[2])
 					tile.addActivations(rng, operand, rows)
 					tile.Fresh = rng.IntN(2) == 0
@@ -258,12 +258,17 @@ func TestDecodersMatchTheirTwin(t *testing.T) {
 	eachFast(t, F32, BF16, []Operand{XF32, XBF16}, func(t *testing.T, codec Codec, operand Operand) {
 		rng := rand.New(rand.NewPCG(3, 4))
 		for source := range F32 {
-			for i, header := range headersOf(source) {
+			for i, header := range append(headersOf(source), ByteScales) {
 				tile := randomWeights(rng, source, header, 1, 1+i, 48-i%3*16)
+				if tile.ScalesFold = i > 1 && header == ByteScales && source != Int8; tile.ScalesFold {
+					for code := range tile.Table {
+						tile.Table[code] %= 16
+					}
+				}
 				tile.X = make([]byte, codec.Bytes(tile.Groups*tile.Cols))
 				placed := fence.place(tile, i != 1)
 				Decode(placed, operand)
-				decodeGo(tile, operand)
+				decodeGo(tile, operand, placed.Header != header)
 				if !bytes.Equal(placed.X, tile.X) {
 					t.Errorf("%s with header %d differs", codecNames[source], header)
 				}

@@ -119,8 +119,9 @@ func TestReadStaysInBounds(t *testing.T) {
 	fence := newFence(t)
 	isatest.Each(t, func(*testing.T) {
 		for _, size := range []int{0, 255, 256, 1000} {
-			Read(fence[0].End(size), true)
-			Read(fence[0].End(size), false)
+			for way := range Way(Ways) {
+				Read(fence[0].End(size), way)
+			}
 		}
 	})
 }

@@ -24,17 +24,22 @@ const (
 	PanelRows = 64
 	// Unit divides the length of every group, and of every call of Finish's assembly.
 	Unit = 16
+	// MaxStackedCols keeps 64 times a sum of ternary products within 32 bits.
+	MaxStackedCols = 1 << 16
 )
 
 // Codec is the form of the weights in a step.
 type Codec uint8
 
-// The integer codecs hold unsigned numbers u in 4 bytes a row. The weight is
+// The integer codecs hold unsigned numbers u, all but one in 4 bytes a row. The weight is
 // u - Tile.Offset, or u - the row's zero point.
 const (
 	Ternary Codec = iota // bits 2f and 2f+1 of byte j are u of column 4f+j
-	Nibble               // half h of byte j indexes Tile.Table for u of column 4h+j; u is below 32
-	Int8                 // byte j is u of column j
+	// Stacked is ternary with a byte a row: bits 2f and 2f+1 of byte 4n+j are u of
+	// row 16f+n, column j. It suits VPDPBUSD, and a group has at most MaxStackedCols.
+	Stacked
+	Nibble // half h of byte j indexes Tile.Table for u of column 4h+j; u is below 32
+	Int8   // byte j is u of column j
 
 	// The 8-bit floats hold 2 bytes a row, one for each of two columns.
 
@@ -53,7 +58,7 @@ const (
 // Step returns the number of columns in a step and the bytes each row has there.
 func (c Codec) Step() (cols, rowBytes int) {
 	step := [codecs][2]uint8{
-		Ternary: {16, 4}, Nibble: {8, 4}, Int8: {4, 4},
+		Ternary: {16, 4}, Stacked: {4, 1}, Nibble: {8, 4}, Int8: {4, 4},
 		E4M3: {2, 2}, E5M2: {2, 2}, E5M2FNUZ: {2, 2}, F32: {1, 4}, BF16: {2, 4},
 	}[c]
 	return int(step[0]), int(step[1])
@@ -62,7 +67,7 @@ func (c Codec) Step() (cols, rowBytes int) {
 // Bytes returns the size of cols columns of a panel, for a multiple of Unit.
 func (c Codec) Bytes(cols int) int {
 	return cols * int([codecs]uint16{
-		Ternary: 16, Nibble: 32, Int8: 64, E4M3: 64, E5M2: 64, E5M2FNUZ: 64, F32: 256, BF16: 128,
+		Ternary: 16, Stacked: 16, Nibble: 32, Int8: 64, E4M3: 64, E5M2: 64, E5M2FNUZ: 64, F32: 256, BF16: 128,
 	}[c])
 }
 
@@ -116,6 +121,7 @@ type Format struct {
 	Table      [16]byte
 	Codec      Codec
 	Header     Header
+	ScalesFold bool // each weight times its scale is zero or a normal BF16
 }
 
 // Tile is the argument of a product or a decoder. Strides count elements of the

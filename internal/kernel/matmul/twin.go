@@ -67,6 +67,13 @@ func (g *group) sum(m, n int) *float32 {
 // integers reads u of row n in the Unit columns from col on.
 func (g *group) integers(u *[Unit]int32, n, col int) {
 	const step = 4 * PanelRows
+	if g.Codec == Stacked {
+		codes := g.codes[Stacked.Bytes(col)+n%16*4:]
+		for k := range u {
+			u[k] = int32(codes[k/4*PanelRows+k%4] >> (n / 16 * 2) & 3)
+		}
+		return
+	}
 	codes := g.codes[g.Codec.Bytes(col)+4*n:]
 	for j := range 4 {
 		switch b := codes[j]; g.Codec {
@@ -86,7 +93,7 @@ func (g *group) integers(u *[Unit]int32, n, col int) {
 func (g *group) weights(w *[Unit]float32, n, col int) {
 	codes := g.codes[g.Codec.Bytes(col):]
 	switch g.Codec {
-	case Ternary, Nibble, Int8:
+	case Ternary, Stacked, Nibble, Int8:
 		var u [Unit]int32
 		g.integers(&u, n, col)
 		zero := g.Offset * g.zeroPoint(n)
@@ -185,9 +192,9 @@ func fma32(a, b, c float32) float32 {
 	return float32(sum)
 }
 
-// decodeGo is the twin of every decoder. It writes the unscaled weights of one
-// panel to X as steps of the F32 or BF16 codec, both of which hold them exactly.
-func decodeGo(t *Tile, operand Operand) {
+// decodeGo is the twin of every decoder. It writes the weights of one panel to X
+// as steps of the F32 or BF16 codec, both of which hold them exactly.
+func decodeGo(t *Tile, operand Operand, scaled bool) {
 	var w [Unit]float32
 	for index := range t.Groups {
 		g := t.group(0, index)
@@ -196,6 +203,9 @@ func decodeGo(t *Tile, operand Operand) {
 			for n := range PanelRows {
 				g.weights(&w, n, col)
 				for k, weight := range &w {
+					if scaled {
+						weight *= g.scale(n)
+					}
 					if bits := math.Float32bits(weight); operand == XF32 {
 						binary.LittleEndian.PutUint32(steps[4*(k*PanelRows+n):], bits)
 					} else {

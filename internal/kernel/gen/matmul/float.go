@@ -3,7 +3,7 @@ package main
 import (
 	"slices"
 
-	"github.com/mmcloughlin/avo/reg"
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 // floats reads any codec as unscaled float32 weights.
@@ -19,25 +19,25 @@ type floats struct {
 func newFloats(f *frame) floats {
 	r := floats{unsigned: newUnsigned(f, false)}
 	switch {
-	case f.codec.integer():
+	case f.codec.IsInteger():
 		r.held, r.offsets = f.vecs(f.vectors), alignedLocal(f.vectors*f.bytes())
-	case f.codec == e4m3:
+	case f.codec == packed.E4M3:
 		r.mask = f.holding(f.splat(0xBF80BF80))
-	case f.codec == e5m2:
+	case f.codec == packed.E5M2:
 		r.mask = f.holding(f.splat(0xFF00FF00))
 	}
-	if f.codec.rowBytes == 2 {
+	if f.codec.RowBytes == 2 {
 		r.halves = alignedLocal(r.cols() * f.vectors * f.bytes() / 2)
 	}
 	return r
 }
 
 // cols is the length of a turn of the inner loop.
-func (r floats) cols() int { return max(r.codec.cols, 4) }
+func (r floats) cols() int { return max(r.codec.Cols, 4) }
 
 // beginStrip works out the offsets.
 func (r floats) beginStrip(spare vec) {
-	if !r.codec.integer() {
+	if !r.codec.IsInteger() {
 		return
 	}
 	asm.VPBROADCASTD(r.format("Offset"), spare)
@@ -59,11 +59,11 @@ func (r floats) beginStrip(spare vec) {
 func (r floats) load(col, first int, w []vec, spare vec) {
 	for i := range w {
 		switch v := first + i; {
-		case r.codec == f32:
+		case r.codec == packed.F32:
 			asm.VMOVUPS(r.step(col, v), w[i])
-		case r.codec.integer():
+		case r.codec.IsInteger():
 			if col%4 == 0 {
-				r.slice(r.step(col, v), col, r.held[v])
+				r.slice(col, v, r.held[v])
 			}
 			asm.VPSHUFB(r.constant(func(lane int) int { return 0x80808000 | (lane%4*4 + col%4) }), r.held[v], w[i])
 			asm.VCVTDQ2PS(w[i], w[i])
@@ -81,13 +81,13 @@ func (r floats) half(col, v int) mem { return r.halves.Offset((col*r.vectors + v
 
 // stageHalves moves the 8-bit floats of a turn into the fields of float16s.
 func (r floats) stageHalves(even, odd, times128 vec) {
-	if r.codec == e4m3 {
+	if r.codec == packed.E4M3 {
 		asm.VMOVUPS(r.splat(0x00800080), times128)
 	}
 	for col := 0; col < r.cols(); col += 2 {
 		for v := 0; v < r.vectors; v += 2 {
 			asm.VMOVUPS(r.step(col, v), odd)
-			if r.codec == e4m3 {
+			if r.codec == packed.E4M3 {
 				asm.VPMADDUBSW(odd, times128, even) // the low byte, sign-extended
 				asm.VPSRAW(imm(1), odd, odd)
 				r.and(r.mask, even, even)
@@ -102,16 +102,16 @@ func (r floats) stageHalves(even, odd, times128 vec) {
 }
 
 func floatKernels(m machine) {
-	for _, c := range []codec{ternary, nibble, int8s, e4m3, e5m2, f32} {
+	for _, c := range append(decodable(m), packed.F32) {
 		maxRows := 6
-		if c.integer() {
+		if c.IsInteger() {
 			maxRows = 1 // more rows are better served by a decoder
 		}
-		family("float"+c.name+m.name, c, "XF32", maxRows, func(name string, rows int) bool {
+		family("float"+c.Name+m.name, c, "XF32", maxRows, func(name string, rows int) bool {
 			return floatProduct(m, name, c, rows)
 		})
-		if c != f32 {
-			decoder(m, c, f32)
+		if c != packed.F32 {
+			decoders(m, c, packed.F32)
 		}
 	}
 	floatPeak(m)
@@ -119,7 +119,7 @@ func floatKernels(m machine) {
 
 func floatProduct(m machine, name string, c codec, rows int) (onePass bool) {
 	vectors := pick(&m, []int{8, 4, 4, 2, 2, 2}[rows-1], 4)
-	if c.integer() {
+	if c.IsInteger() {
 		vectors = 4
 	}
 	function(name, tileSignature, func() {
@@ -160,135 +160,6 @@ func mergeChains(chains [][]vec) {
 	for _, chain := range chains[1:] {
 		for v, sum := range chain {
 			asm.VADDPS(sum, chains[0][v], chains[0][v])
-		}
-	}
-}
-
-// decoder writes the weights in a dense codec. Each is exact in bf16, so a pair
-// is one's top half shifted down and merged with the other.
-func decoder(m machine, c, dense codec) {
-	name := "decode" + c.name + "To" + dense.name + m.name
-	register("b.decoders[%s][X%s] = %s", c.name, dense.name, name)
-	function(name, tileSignature, func() {
-		r := newFloats(newFrame(m, c, 0, 4, 0))
-		w := r.grid(dense.cols, r.vectors)
-		group, steps := loaded(r.field("X")), asm.GP64()
-		r.groups(func() {
-			r.strips(func() {
-				r.beginStrip(w[0][0])
-				asm.LEAQ(r.inStrip(group, 0, 4), steps)
-				r.columns(loaded(r.field("Cols")), r.cols(), func() {
-					for col := 0; col < r.cols(); col += dense.cols {
-						for i := range w {
-							r.load(col+i, 0, w[i], w[i][2])
-						}
-						for v, weight := range w[0] {
-							if dense == bf16 {
-								asm.VPSRLD(imm(16), weight, weight)
-								asm.VPORD(w[1][v], weight, weight)
-							}
-							asm.VMOVUPS(weight, at(steps, dense.offset(col)+v*r.bytes()))
-						}
-					}
-					asm.ADDQ(imm(dense.offset(r.cols())), steps)
-				})
-			})
-			asm.LEAQ(at(steps, -4*(panelRows-r.vectors*r.lanes)), group)
-		})
-	})
-}
-
-func bf16Kernels(m machine) {
-	for _, c := range []codec{ternary, nibble, int8s, e4m3, e5m2} {
-		decoder(m, c, bf16)
-	}
-	family("pairsBF16", bf16, "XBF16", 6, func(name string, rows int) bool {
-		return pairProduct(m, name, bf16, rows)
-	})
-	family("pairsFP8", e4m3, "XBF16", 5, func(name string, rows int) bool {
-		return pairProduct(m, name, e4m3, rows)
-	})
-	register("b.products[E5M2][XBF16] = b.products[E4M3][XBF16]")
-	register("b.products[E5M2FNUZ][XBF16] = b.products[E4M3][XBF16]")
-	bf16Peak(m)
-}
-
-// pairProduct multiplies by VDPBF16PS. It serves every 8-bit float, whose bf16
-// comes a byte at a time from the tables in Tile.halves.
-func pairProduct(m machine, name string, c codec, rows int) (onePass bool) {
-	const cols = 8
-	function(name, tileSignature, func() {
-		f := newFrame(m, c, rows, 4, 2)
-		sums, x, w := f.grid(rows, 4), f.vec(), f.vecs(4)
-		// VDPBF16PS takes six cycles on two pipes, so it needs twelve chains.
-		chains := make([][][]vec, rows)
-		for r := range chains {
-			chains[r] = append([][]vec{sums[r]}, f.grid(max(4/rows-1, 0), 4)...)
-		}
-		var tables []vec
-		if c != bf16 {
-			halves := loaded(f.field("halves"))
-			for i := range 4 {
-				tables = append(tables, f.holding(at(halves, i*f.bytes())))
-			}
-			tables = append(tables, f.holding(f.splat(0x80808080)))
-		}
-		f.product(x, func() {
-			f.zero(slices.Concat(slices.Concat(chains...)...)...)
-			f.columns(loaded(f.field("Cols")), cols, func() {
-				for col := 0; col < cols; col += 2 {
-					loadPairs(f, col, tables, w, x)
-					for r := range rows {
-						asm.VPBROADCASTD(f.activation(r, col), x)
-						for v, sum := range chains[r][col/2%len(chains[r])] {
-							dpbf16ps(x, w[v], sum)
-						}
-					}
-				}
-			})
-			for r := range rows {
-				mergeChains(chains[r])
-			}
-			if c != bf16 {
-				restoreOrder(f, sums, w[0], w[1], x)
-			}
-			f.addToOut(sums, w, x)
-		})
-	})
-	return true
-}
-
-func loadPairs(f *frame, col int, tables, w []vec, spare vec) {
-	for v := range w {
-		switch {
-		case tables == nil:
-			asm.VMOVUPS(f.step(col, v), w[v])
-		case v%2 == 0:
-			codes, low, high := w[v], spare, w[v+1]
-			asm.VMOVUPS(f.step(col, v), codes)
-			asm.VMOVAPS(codes, low)
-			asm.VPERMI2B(tables[1], tables[0], low)
-			asm.VMOVAPS(codes, high)
-			asm.VPERMI2B(tables[3], tables[2], high)
-			asm.VPTERNLOGD(byteImm(0xF8), tables[4], codes, high) // high | codes&sign
-			asm.VPUNPCKLBW(high, low, w[v])
-			asm.VPUNPCKHBW(high, low, w[v+1])
-		}
-	}
-}
-
-// restoreOrder undoes the unpacking, which left each pair of vectors with
-// alternate runs of four outputs.
-func restoreOrder(f *frame, sums [][]vec, first, second, spare vec) {
-	for half, order := range []reg.Physical{first, second} {
-		asm.VMOVUPS(f.constant(func(lane int) int { return lane/4%2*16 + (lane/8+2*half)*4 + lane%4 }), order)
-	}
-	for _, row := range sums {
-		for v := 0; v < len(row); v += 2 {
-			asm.VMOVAPS(second, spare)
-			asm.VPERMI2PS(row[v+1], row[v], spare)
-			asm.VPERMT2PS(row[v+1], first, row[v])
-			asm.VMOVAPS(spare, row[v+1])
 		}
 	}
 }

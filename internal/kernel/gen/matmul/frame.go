@@ -1,9 +1,13 @@
 package main
 
-import "github.com/mmcloughlin/avo/operand"
+import (
+	"github.com/mmcloughlin/avo/operand"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
+)
 
 const (
-	panelRows = 64
+	panelRows = packed.PanelRows
 	unit      = 16
 	cacheLine = 64
 	statBytes = 8
@@ -11,33 +15,7 @@ const (
 	tileSignature = "func(t *Tile)"
 )
 
-// The values of matmul.Header.
-const (
-	byteScales = iota + 1
-	floatScales
-	zeroPoints
-)
-
-// codec mirrors matmul.Codec.
-type codec struct {
-	name           string
-	cols, rowBytes int // of a step
-}
-
-var (
-	ternary = codec{"Ternary", 16, 4}
-	nibble  = codec{"Nibble", 8, 4}
-	int8s   = codec{"Int8", 4, 4}
-	e4m3    = codec{"E4M3", 2, 2}
-	e5m2    = codec{"E5M2", 2, 2}
-	f32     = codec{"F32", 1, 4}
-	bf16    = codec{"BF16", 2, 4}
-)
-
-func (c codec) integer() bool { return c.cols >= 4 }
-
-// offset returns where the step that holds a column starts.
-func (c codec) offset(col int) int { return col / c.cols * c.rowBytes * panelRows }
+type codec = packed.Codec
 
 // frame is the loops that every kernel on a Tile shares: over panels, groups,
 // and strips of as many outputs as there are registers for.
@@ -47,6 +25,10 @@ type frame struct {
 	rows, vectors int // of activations, and of outputs in a strip
 	xBytes        int
 	prefetch      prefetcher
+	// blockCols, if not 0, is the length of the groups, which then have byte scales.
+	blockCols int
+	// totals holds a panel's outputs on AVX-512, in registers or on the stack.
+	totals [][]op
 
 	tile, codes, header, out, stats gp
 	strip                           gp // its first output
@@ -85,50 +67,64 @@ func (f *frame) table() vec {
 }
 
 // product emits a whole product, given what it does for one strip of one group.
-func (f *frame) product(spare vec, strip func()) {
+// Each of blocks is a length of group that gets a loop of its own.
+func (f *frame) product(spare vec, strip func(), blocks ...int) {
 	f.out, f.x = loaded(f.field("Out")), asm.GP64()
 	if f.rows > 1 {
 		f.xStride = loaded(f.field("XStride"))
 	}
+	f.reserveTotals()
 	repeat("panel", counter(f.field("Panels")), 1, func() {
-		f.clearIfFresh(spare)
+		f.beginPanel(spare)
 		groupX := loaded(f.field("X"))
 		if f.xBytes == 1 {
 			f.stats = loaded(f.field("Stats"))
 		}
-		f.groups(func() {
-			f.strips(func() {
-				asm.MOVQ(groupX, f.x)
-				if f.rows > 3 {
-					f.x3 = asm.GP64()
-					asm.LEAQ(at(f.x, 0).Idx(f.xStride, 2), f.x3)
-					asm.ADDQ(f.xStride, f.x3)
-				}
-				strip()
-			})
-			asm.MOVQ(f.x, groupX)
-			if f.stats != nil {
-				asm.ADDQ(imm(statBytes), f.stats)
-			}
-		})
+		f.byGroupLength(blocks, func() { f.groups(func() { f.group(groupX, strip) }) })
+		f.endPanel(spare)
 		asm.ADDQ(imm(4*panelRows), f.out)
 	})
 }
 
-func (f *frame) clearIfFresh(spare vec) {
-	asm.CMPB(f.field("Fresh"), imm(0))
-	unless(asm.JE, func() {
-		asm.VMOVUPS(f.splat(1<<31), spare)
-		row, stride := loaded(f.out), loaded(f.field("OutStride"))
-		for r := range f.rows {
-			if r > 0 {
-				asm.LEAQ(at(row, 0).Idx(stride, 4), row)
-			}
-			for offset := 0; offset < 4*panelRows; offset += f.bytes() {
-				asm.VMOVUPS(spare, at(row, offset))
-			}
+func (f *frame) group(groupX gp, strip func()) {
+	if f.onePass() {
+		f.x = groupX
+	}
+	f.strips(func() {
+		if !f.onePass() {
+			asm.MOVQ(groupX, f.x)
 		}
+		if f.rows > 3 {
+			f.x3 = asm.GP64()
+			asm.LEAQ(at(f.x, 0).Idx(f.xStride, 2), f.x3)
+			asm.ADDQ(f.xStride, f.x3)
+		}
+		strip()
 	})
+	if !f.onePass() {
+		asm.MOVQ(f.x, groupX)
+	}
+	if f.stats != nil {
+		asm.ADDQ(imm(statBytes), f.stats)
+	}
+}
+
+// byGroupLength emits body for each of blocks, and once more for any other groups.
+func (f *frame) byGroupLength(blocks []int, body func()) {
+	end := label("summed")
+	for _, f.blockCols = range blocks {
+		other := label("other")
+		asm.CMPB(f.format("Header"), imm(byteScales))
+		asm.JNE(other)
+		asm.CMPQ(f.field("Cols"), imm(f.blockCols))
+		asm.JNE(other)
+		body()
+		asm.JMP(end)
+		place(other)
+	}
+	f.blockCols = 0
+	body()
+	place(end)
 }
 
 func (f *frame) groups(group func()) {
@@ -150,7 +146,7 @@ func (f *frame) strips(strip func()) {
 	asm.XORL(f.strip.As32(), f.strip.As32())
 	top := label("strip")
 	place(top)
-	asm.LEAQ(f.inStrip(f.codes, 0, f.codec.rowBytes), f.w)
+	asm.LEAQ(f.inStrip(f.codes, 0, f.codec.RowBytes), f.w)
 	strip()
 	asm.ADDQ(imm(f.vectors*f.lanes), f.strip)
 	asm.CMPQ(f.strip, imm(panelRows))
@@ -168,21 +164,39 @@ func (f *frame) inStrip(array gp, v, size int) mem {
 
 // columns runs body on cols columns at a time, for count columns.
 func (f *frame) columns(count op, cols int, body func()) {
-	repeat("columns", count, cols, func() {
-		body()
-		f.prefetch.steps(f.codec.offset(cols) * f.vectors * f.lanes / panelRows)
-		asm.ADDQ(imm(f.codec.offset(cols)), f.w)
-		for _, x := range []gp{f.x, f.x3} {
-			if x != nil {
-				asm.ADDQ(imm(cols*f.xBytes), x)
-			}
+	repeat("columns", count, cols, func() { f.turn(cols, func(int) { body() }) })
+}
+
+// groupColumns runs body on all of a group, long columns at a time while they last
+// and then short.
+func (f *frame) groupColumns(long, short int, body func(cols int)) {
+	switch {
+	case f.blockCols > 0:
+		f.turn(f.blockCols, body)
+	case long == short:
+		repeat("columns", loaded(f.field("Cols")), short, func() { f.turn(short, body) })
+	default:
+		inTurns(loaded(f.field("Cols")), long, short, func(cols int) { f.turn(cols, body) })
+	}
+}
+
+func (f *frame) turn(cols int, body func(cols int)) {
+	body(cols)
+	f.prefetch.steps(f.codec.Offset(cols) * f.vectors * f.lanes / panelRows)
+	asm.ADDQ(imm(f.codec.Offset(cols)), f.w)
+	for _, x := range []gp{f.x, f.x3} {
+		if x != nil {
+			asm.ADDQ(imm(cols*f.xBytes), x)
 		}
-	})
+	}
 }
 
 // step addresses vector v of the strip in the step that holds a column.
 func (f *frame) step(col, v int) mem {
-	return at(f.w, f.codec.offset(col)+v*f.lanes*f.codec.rowBytes)
+	if f.codec == packed.Stacked {
+		v = 0
+	}
+	return at(f.w, f.codec.Offset(col)+v*f.lanes*f.codec.RowBytes)
 }
 
 // activation addresses a column of a row.
@@ -195,99 +209,4 @@ func (f *frame) activation(row, col int) mem {
 		return address.Idx(f.xStride, uint8(row%3))
 	}
 	return address
-}
-
-// eachRow calls body with a pointer that steps through the rows of an array.
-func (f *frame) eachRow(first gp, strideField string, size uint8, body func(r int, row gp)) {
-	body(0, first)
-	if f.rows == 1 {
-		return
-	}
-	row, stride := asm.GP64(), loaded(f.field(strideField))
-	for r := 1; r < f.rows; r++ {
-		asm.LEAQ(at(first, 0).Idx(stride, size), row)
-		body(r, row)
-		first = row
-	}
-}
-
-// loadScales loads the scales of the strip's vectors from first on.
-func (f *frame) loadScales(scales []vec, first int, spare vec) {
-	each := func(load func(v int, scale vec)) func() {
-		return func() {
-			for i, scale := range scales {
-				load(first+i, scale)
-			}
-		}
-	}
-	asm.CMPB(f.format("Header"), imm(byteScales))
-	either(asm.JE, func() {
-		asm.VPBROADCASTD(f.format("ScaleBase"), spare)
-		each(func(v int, scale vec) {
-			asm.VPMOVZXBD(f.inStrip(f.header, v, 1), scale)
-			asm.VPSLLD(f.format("ScaleShift"), scale, scale)
-			asm.VPADDD(spare, scale, scale)
-		})()
-	}, func() {
-		either(asm.JA,
-			each(func(v int, scale vec) { asm.VMOVUPS(f.inStrip(f.header, v, 4), scale) }),
-			each(func(_ int, scale vec) { asm.VMOVUPS(f.splatFloat(1), scale) }))
-	})
-}
-
-// ifZeroPoints emits body for headers that have zero points.
-func (f *frame) ifZeroPoints(body func(zeros func(v int) mem)) {
-	if f.codec != nibble {
-		return
-	}
-	asm.CMPB(f.format("Header"), imm(zeroPoints))
-	unless(asm.JNE, func() {
-		body(func(v int) mem { return f.inStrip(f.header, v, 1).Offset(4 * panelRows) })
-	})
-}
-
-// addToOut scales a strip's sums and adds them to the output. It takes as many
-// vectors at a time as it is given registers for their scales.
-func (f *frame) addToOut(sums [][]vec, scales []vec, spare vec) {
-	scales = scales[:min(len(scales), f.vectors)]
-	for first := 0; first < f.vectors; first += len(scales) {
-		f.loadScales(scales, first, spare)
-		if f.stats != nil {
-			f.scaleIntegers(sums, scales, first)
-		}
-		stats := f.stats
-		f.eachRow(f.out, "OutStride", 4, func(r int, out gp) {
-			if stats != nil {
-				stats = f.broadcastScale(stats, r, spare)
-			}
-			for i, scale := range scales {
-				if stats != nil {
-					scale = spare
-				}
-				sum, address := sums[r][first+i], f.inStrip(out, first+i, 4)
-				asm.VFMADD213PS(address, scale, sum)
-				asm.VMOVUPS(sum, address)
-			}
-		})
-	}
-}
-
-func (f *frame) scaleIntegers(sums [][]vec, scales []vec, first int) {
-	for _, row := range sums {
-		for i, scale := range scales {
-			asm.VCVTDQ2PS(row[first+i], row[first+i])
-			asm.VMULPS(scale, row[first+i], row[first+i])
-		}
-	}
-}
-
-// broadcastScale loads Stat.Scale of row r, given the stats of the row before.
-func (f *frame) broadcastScale(previous gp, r int, dst vec) (stats gp) {
-	stats = previous
-	if r > 0 {
-		stats = loaded(f.field("StatStride"))
-		asm.LEAQ(at(previous, 0).Idx(stats, statBytes), stats)
-	}
-	asm.VBROADCASTSS(at(stats, 0), dst)
-	return stats
 }

@@ -4,10 +4,10 @@ import "math/bits"
 
 // read generates a loop that only loads, from one end to the other or from
 // several parts side by side.
-func read(m machine, name string, parts int) {
+func read(m machine, way string, parts int, prefetch bool) {
 	const block = 256
-	register("b.%s = %[1]s%s", name, m.name)
-	function(name+m.name, "func(data []byte)", func() {
+	register("b.reads[%s] = read%[1]s%s", way, m.name)
+	function("read"+way+m.name, "func(data []byte)", func() {
 		v, left, starts := m.vec(), length("data"), []gp{base("data")}
 		for len(starts) < parts {
 			start := loaded(left)
@@ -19,6 +19,9 @@ func read(m machine, name string, parts int) {
 			for _, start := range starts {
 				for offset := 0; offset < block/parts; offset += m.bytes() {
 					asm.VMOVUPS(at(start, offset), v)
+				}
+				if prefetch {
+					fetchAhead(start, block)
 				}
 				asm.ADDQ(imm(block/parts), start)
 			}

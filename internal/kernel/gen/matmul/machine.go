@@ -175,6 +175,29 @@ func repeat(name string, count op, step int, body func()) {
 	asm.JG(top)
 }
 
+// inTurns covers count, a multiple of short, with long turns and then short ones.
+func inTurns(count gp, long, short int, turn func(length int)) {
+	asm.SUBQ(imm(long), count)
+	unless(asm.JL, func() {
+		top := label("long")
+		place(top)
+		turn(long)
+		asm.SUBQ(imm(long), count)
+		asm.JGE(top)
+	})
+	asm.ADDQ(imm(long), count)
+	unless(asm.JE, func() { repeat("short", count, short, func() { turn(short) }) })
+}
+
+// move copies a vector, through spare if both sides are in memory.
+func move(src, dst op, spare vec) {
+	if operand.IsMem(src) && operand.IsMem(dst) {
+		asm.VMOVUPS(src, spare)
+		src = spare
+	}
+	asm.VMOVUPS(src, dst)
+}
+
 // unless emits a jump over body.
 func unless(jump func(op), body func()) {
 	end := label("skip")

@@ -20,6 +20,8 @@ import (
 	"github.com/mmcloughlin/avo/gotypes"
 	"github.com/mmcloughlin/avo/pass"
 	"github.com/mmcloughlin/avo/printer"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 // asm collects the file being written, and registry the Go that installs its kernels.
@@ -48,15 +50,16 @@ func generate(m machine, directory string) error {
 	installer("use"+m.name, func() {
 		floatKernels(m)
 		rowKernels(m)
-		read(m, "read", 1)
-		read(m, "readAhead", streams)
+		read(m, "Plainly", 1, false)
+		read(m, "Prefetching", 1, true)
+		read(m, "SideBySide", streams, false)
 		if !m.wide {
 			dotKernels(m)
 		}
 	})
 	if m.wide {
 		installer("useVNNI", func() { dotKernels(m) })
-		installer("useVBMI", func() { dotFamily(m, nibble, true) })
+		installer("useVBMI", func() { dotFamily(m, packed.Nibble, true) })
 		installer("useBF16", func() { bf16Kernels(m) })
 	}
 	return write(filepath.Join(directory, strings.ToLower(m.name)+"_amd64"))
@@ -82,7 +85,7 @@ func family(name string, c codec, operand string, maxRows int, kernel func(name 
 			onePass = rows
 		}
 	}
-	register("b.product(%s, %s, %d, %s)", c.name, operand, onePass, strings.Join(names, ", "))
+	register("b.product(%s, %s, %d, %s)", c.Name, operand, onePass, strings.Join(names, ", "))
 }
 
 func write(stem string) error {

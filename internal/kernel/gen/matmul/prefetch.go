@@ -1,6 +1,10 @@
 package main
 
-import "github.com/mmcloughlin/avo/operand"
+import (
+	"github.com/mmcloughlin/avo/operand"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
+)
 
 // prefetcher emits prefetches in step with a kernel's reading.
 type prefetcher interface {
@@ -10,8 +14,10 @@ type prefetcher interface {
 
 func newPrefetcher(f *frame) prefetcher {
 	switch {
-	case f.codec == f32 || f.codec == bf16:
+	case f.codec == packed.F32 || f.codec == packed.BF16:
 		return inCache{}
+	case f.wide:
+		return inOrder{f}
 	case f.onePass():
 		return newAcrossPages(f)
 	default:
@@ -25,6 +31,31 @@ type inCache struct{}
 func (inCache) header()   {}
 func (inCache) steps(int) {}
 
+// inOrder fetches each line a page ahead, and now and then one that is far enough
+// ahead to hide the walk of the page table. On Zen 5 those few raised the speed from
+// memory by a third, to that of huge pages.
+type inOrder struct{ f *frame }
+
+const farAhead = 8 * page
+
+func (o inOrder) header() {
+	asm.PREFETCHT0(at(o.f.header, page))
+	o.f.ifWideHeader(func() {
+		for line := 1; line < 5; line++ {
+			asm.PREFETCHT0(at(o.f.header, page+line*cacheLine))
+		}
+	})
+}
+
+func (o inOrder) steps(bytes int) { fetchAhead(o.f.w, bytes) }
+
+func fetchAhead(from gp, bytes int) {
+	for offset := 0; offset < bytes; offset += cacheLine {
+		asm.PREFETCHT0(at(from, page+offset))
+	}
+	asm.PREFETCHT1(at(from, farAhead))
+}
+
 // straight fetches the group that is Tile.Ahead away in order, whichever order
 // the strips take.
 type straight struct {
@@ -35,8 +66,7 @@ type straight struct {
 func (s straight) header() {
 	asm.MOVQ(s.f.field("Ahead"), s.next)
 	asm.PREFETCHT0(at(s.f.header, 0).Idx(s.next, 1))
-	asm.CMPB(s.f.format("Header"), imm(floatScales))
-	unless(asm.JB, func() {
+	s.f.ifWideHeader(func() {
 		for line := 1; line < 5; line++ {
 			asm.PREFETCHT0(at(s.f.header, line*cacheLine).Idx(s.next, 1))
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 
 	"github.com/mmcloughlin/avo/reg"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 func rowKernels(m machine) {
@@ -12,9 +14,9 @@ func rowKernels(m machine) {
 	const signature = "func(codes []byte, stats []Stat, x []%s, cols int, floor float32, offset int32)"
 	function("quantize"+m.name, fmt.Sprintf(signature, "float32"), func() { quantize(m, 4) })
 	function("quantizeBF16"+m.name, fmt.Sprintf(signature, "byte"), func() { quantize(m, 2) })
-	for _, c := range []codec{f32, bf16} {
-		register("b.finish%s = finish%[1]s%s", c.name, m.name)
-		function("finish"+c.name+m.name, "func(y []byte, sums, scales, bias []float32)", func() { finish(m, c) })
+	for _, c := range []codec{packed.F32, packed.BF16} {
+		register("b.finish%s = finish%[1]s%s", c.Name, m.name)
+		function("finish"+c.Name+m.name, "func(y []byte, sums, scales, bias []float32)", func() { finish(m, c) })
 	}
 }
 
@@ -85,19 +87,7 @@ func quantize(m machine, size int) {
 }
 
 // overGroup covers a group's columns with long turns, and then with Units.
-func overGroup(long int, turn func(cols int)) {
-	left := loaded(argument("cols"))
-	asm.SUBQ(imm(long), left)
-	unless(asm.JL, func() {
-		top := label("long")
-		place(top)
-		turn(long)
-		asm.SUBQ(imm(long), left)
-		asm.JGE(top)
-	})
-	asm.ADDQ(imm(long), left)
-	unless(asm.JE, func() { repeat("short", left, unit, func() { turn(unit) }) })
-}
+func overGroup(long int, turn func(cols int)) { inTurns(loaded(argument("cols")), long, unit, turn) }
 
 // fold combines vectors into the first, as a tree.
 func fold(vectors []vec, combine func(...op)) vec {
@@ -181,21 +171,21 @@ func finish(m machine, format codec) {
 			asm.VMOVUPS(at(sums, i*m.bytes()), v)
 			asm.VMULPS(at(scales, i*m.bytes()), v, v)
 			asm.VADDPS(at(bias, i*m.bytes()), v, v)
-			if format == f32 {
+			if format == packed.F32 {
 				asm.VMOVUPS(v, at(y, i*m.bytes()))
 			} else {
 				m.roundToBF16(v, spare[0], spare[1])
 			}
 		}
 		switch {
-		case format == bf16 && m.wide:
+		case format == packed.BF16 && m.wide:
 			asm.VPMOVDW(values[0], at(y, 0))
-		case format == bf16:
+		case format == packed.BF16:
 			asm.VPACKUSDW(values[1], values[0], values[0])
 			asm.VPERMQ(byteImm(0b11011000), values[0], values[0])
 			asm.VMOVUPS(values[0], at(y, 0))
 		}
-		asm.ADDQ(imm(4*unit/format.cols), y)
+		asm.ADDQ(imm(4*unit/format.Cols), y)
 		for _, array := range []gp{sums, scales, bias} {
 			asm.ADDQ(imm(4*unit), array)
 		}

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 // floatProducts installs the kernels for float32 activations. Beyond a codec's
@@ -12,15 +14,15 @@ func (p *products) floatProducts() {
 	for _, family := range []struct {
 		codec
 		rows int
-	}{{ternary, 1}, {nibble, 2}, {byteInt, 2}, {e4m3, 4}, {e5m2, 2}, {e5m2fnuz, 1}, {float, 6}} {
+	}{{packed.Ternary, 1}, {packed.Nibble, 2}, {packed.Int8, 2}, {packed.E4M3, 4}, {packed.E5M2, 2}, {packed.E5M2FNUZ, 1}, {packed.F32, 6}} {
 		c := family.codec
 		p.family(c, "XF32", family.rows, func(rows int) string {
-			return p.Func(fmt.Sprintf("float%sNEONx%d", c.name, rows), tileSignature, func(f *function) {
+			return p.Func(fmt.Sprintf("float%sNEONx%d", c.Name, rows), tileSignature, func(f *function) {
 				floatProduct(newTile(f, c, rows, max(4, stripWidth(rows))))
 			})
 		})
-		if c != float {
-			p.line("b.decoders[%s][XF32] = %s", c.name, p.Func("decode"+c.name+"ToF32NEON", tileSignature, func(f *function) {
+		if c != packed.F32 {
+			p.line("b.decode[%s][XF32] = %s", c.Name, p.Func("decode"+c.Name+"ToF32NEON", tileSignature, func(f *function) {
 				decodePanel(newTile(f, c, 0, panelRows/4))
 			}))
 		}
@@ -37,7 +39,7 @@ type expander struct {
 }
 
 // quads is the number of runs of four columns in a round of a float kernel.
-func (c codec) quads() int { return max(1, c.cols/4) }
+func (t *tile) quads() int { return max(1, t.codec.Cols/4) }
 
 func floatProduct(t *tile) {
 	e := t.expander()
@@ -81,9 +83,9 @@ func decodePanel(t *tile) {
 			t.columns(codes, 4*t.quads(), func() {
 				for quad := range t.quads() {
 					t.Scope(func() {
-						e.quad(codes, quad, func(col, v int, weights vector) { t.Store(t.x, col*float.stepBytes()+16*v, weights) })
+						e.quad(codes, quad, func(col, v int, weights vector) { t.Store(t.x, col*packed.F32.StepBytes()+16*v, weights) })
 					})
-					t.Advance(t.x, 4*float.stepBytes())
+					t.Advance(t.x, 4*packed.F32.StepBytes())
 				}
 			})
 		})
@@ -92,9 +94,9 @@ func decodePanel(t *tile) {
 
 func (t *tile) expander() expander {
 	switch t.codec {
-	case float:
+	case packed.F32:
 		return expander{func() {}, t.loadFloats}
-	case e4m3, e5m2, e5m2fnuz:
+	case packed.E4M3, packed.E5M2, packed.E5M2FNUZ:
 		return expander{func() {}, t.byteFloats()}
 	default:
 		return t.integers()
@@ -105,7 +107,7 @@ func (t *tile) loadFloats(codes general, _ int, use use) {
 	pair := t.Vectors(2)
 	for col := range 4 {
 		for v := 0; v < t.width; v += 2 {
-			t.Load(codes, col*t.stepBytes()+16*v, pair...)
+			t.Load(codes, col*t.StepBytes()+16*v, pair...)
 			use(col, v, pair[0])
 			use(col, v+1, pair[1])
 		}
@@ -116,12 +118,12 @@ func (t *tile) loadFloats(codes general, _ int, use use) {
 func (t *tile) byteFloats() func(codes general, _ int, use use) {
 	zero, widen := t.Bytes(0), t.byteWidener()
 	return func(codes general, _ int, use use) {
-		packed, tops, pair := t.Vector(), t.Vector(), t.Vectors(2)
+		stored, tops, pair := t.Vector(), t.Vector(), t.Vectors(2)
 		for step := range 2 {
 			for v := 0; v < t.width; v += 2 {
-				t.Load(codes, step*t.stepBytes()+8*v, packed)
+				t.Load(codes, step*t.StepBytes()+8*v, stored)
 				for col := range 2 {
-					t.Op(fmt.Sprintf("trn%d.16b", col+1), tops, zero, packed)
+					t.Op(fmt.Sprintf("trn%d.16b", col+1), tops, zero, stored)
 					widen(pair, tops, zero)
 					use(2*step+col, v, pair[0])
 					use(2*step+col, v+1, pair[1])
@@ -134,14 +136,14 @@ func (t *tile) byteFloats() func(codes general, _ int, use use) {
 // byteWidener returns what converts 8 codes, each at the top of 16 bits, which it overwrites.
 func (t *tile) byteWidener() func(pair []vector, tops, zero vector) {
 	switch t.codec {
-	case e4m3:
+	case packed.E4M3:
 		fields := t.Words(0xBF80BF80)
 		return func(pair []vector, tops, _ vector) {
 			t.Op("sshr.8h", tops, tops, 1)
 			t.Op("and.16b", tops, tops, fields)
 			widenF16(t.function, pair[0], pair[1], tops)
 		}
-	case e5m2:
+	case packed.E5M2:
 		return func(pair []vector, tops, _ vector) { widenF16(t.function, pair[0], pair[1], tops) }
 	default: // E5M2FNUZ goes into the fields of a BF16, since no F16 holds its largest values
 		fields, gain := t.Words(0x8FE08FE0), t.Words(math.Float32bits(0x1p111))
@@ -190,7 +192,7 @@ func (t *tile) subtrahends() (group func(), strip func() func(v int) vector) {
 		t.Op("scvtf.4s", zero, zero)
 		return zero
 	}
-	if t.codec != nibble {
+	if t.codec != packed.Nibble {
 		zero := common()
 		return func() {}, func() func(int) vector { return func(int) vector { return zero } }
 	}

@@ -3,6 +3,8 @@ package main
 import (
 	"fmt"
 	"strings"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 // multiplier is the instruction that an integer product is built on.
@@ -19,7 +21,7 @@ const (
 const leastMatrixRows = 4
 
 func (p *products) integerKernel(by multiplier, c codec, rows int) string {
-	return p.Func(fmt.Sprintf("dot%s%sx%d", c.name, by, rows), tileSignature, func(f *function) {
+	return p.Func(fmt.Sprintf("dot%s%sx%d", c.Name, by, rows), tileSignature, func(f *function) {
 		t := newTile(f, c, rows, stripWidth(rows))
 		integerProduct{unpacker: t.unpacker(), by: by}.generate()
 	})
@@ -38,15 +40,15 @@ func (p *products) integerProducts(by multiplier, most int, codecs ...codec) {
 }
 
 func (p *products) matrixProducts() {
-	for _, c := range []codec{ternary, nibble, byteInt} {
+	for _, c := range []codec{packed.Ternary, packed.Nibble, packed.Int8} {
 		p.family(c, "XInt8", 8, func(rows int) string {
 			switch {
 			case rows >= leastMatrixRows:
 				return p.integerKernel(matrix, c, rows)
-			case c == byteInt:
-				return fmt.Sprintf("dot%s%sx%d", c.name, mixedDot, rows)
+			case c == packed.Int8:
+				return fmt.Sprintf("dot%s%sx%d", c.Name, mixedDot, rows)
 			default:
-				return fmt.Sprintf("dot%s%sx%d", c.name, signedDot, rows)
+				return fmt.Sprintf("dot%s%sx%d", c.Name, signedDot, rows)
 			}
 		})
 	}
@@ -63,7 +65,7 @@ type integerProduct struct {
 
 // flips reports whether weights must lose 128 to fit a signed multiply.
 func (p integerProduct) flips() bool {
-	return p.codec == byteInt && (p.by == widening || p.by == signedDot)
+	return p.codec == packed.Int8 && (p.by == widening || p.by == signedDot)
 }
 
 func (p integerProduct) generate() {
@@ -182,10 +184,10 @@ func (p integerProduct) multiply(sums [][]vector, codes, x general) {
 	for v := range p.width {
 		for step := range 4 / p.fields() {
 			fields := quads[step*p.fields():][:p.fields()]
-			packed := fields[len(fields)-1]
-			p.Load(codes, step*p.stepBytes()+16*v, packed)
+			stored := fields[len(fields)-1]
+			p.Load(codes, step*p.StepBytes()+16*v, stored)
 			for field, dst := range fields {
-				p.extract(dst, packed, field)
+				p.extract(dst, stored, field)
 			}
 		}
 		if p.flips() {

@@ -5,25 +5,10 @@ import (
 	"strings"
 
 	"github.com/lowbit-go/lowbit/internal/kernel/gen/neon/a64"
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
-// codec is a form of packed weights, by its name in package matmul.
-type codec struct {
-	name           string
-	cols, rowBytes int // of a step
-}
-
-var (
-	ternary  = codec{"Ternary", 16, 4}
-	nibble   = codec{"Nibble", 8, 4}
-	byteInt  = codec{"Int8", 4, 4}
-	e4m3     = codec{"E4M3", 2, 2}
-	e5m2     = codec{"E5M2", 2, 2}
-	e5m2fnuz = codec{"E5M2FNUZ", 2, 2}
-	float    = codec{"F32", 1, 4}
-)
-
-func (c codec) stepBytes() int { return panelRows * c.rowBytes }
+type codec = packed.Codec
 
 const tileSignature = "(t *Tile)"
 
@@ -48,19 +33,19 @@ func (p *products) family(c codec, operand string, most int, kernel func(rows in
 	for rows := 1; rows <= most; rows++ {
 		names = append(names, kernel(rows))
 	}
-	p.line("b.product(%s, %s, 1, %s)", c.name, operand, strings.Join(names, ", "))
+	p.line("b.product(%s, %s, 1, %s)", c.Name, operand, strings.Join(names, ", "))
 }
 
 func writeMatmul(dir string) error {
 	var p products
 	p.method("useNEON", func() {
 		p.floatProducts()
-		p.integerProducts(widening, 2, ternary, nibble, byteInt)
+		p.integerProducts(widening, 2, packed.Ternary, packed.Nibble, packed.Int8)
 		p.rowKernels()
 		p.limits()
 	})
-	p.method("useSDOT", func() { p.integerProducts(signedDot, 8, ternary, nibble, byteInt) })
-	p.method("useUSDOT", func() { p.integerProducts(mixedDot, 8, byteInt) })
+	p.method("useSDOT", func() { p.integerProducts(signedDot, 8, packed.Ternary, packed.Nibble, packed.Int8) })
+	p.method("useUSDOT", func() { p.integerProducts(mixedDot, 8, packed.Int8) })
 	p.method("useUSMMLA", p.matrixProducts)
 	p.Declare("%s", &p.install)
 	return p.Write(dir, "neon")
@@ -68,11 +53,11 @@ func writeMatmul(dir string) error {
 
 func (p *products) limits() {
 	const block, ahead = 256, 3 << 10
-	for _, name := range []string{"read", "readAhead"} {
-		p.line("b.%s = %s", name, p.Func(name+"NEON", "(data []byte)", func(f *function) {
+	for _, way := range []string{"Plainly", "Prefetching"} {
+		p.line("b.reads[%s] = %s", way, p.Func("read"+way+"NEON", "(data []byte)", func(f *function) {
 			data := f.Arg("data_base")
 			f.Loop("block", f.Arg("data_len"), block, func() {
-				if name == "readAhead" {
+				if way == "Prefetching" {
 					f.Prefetch(1, data, ahead, block)
 				}
 				f.Next(data, f.Vectors(block/16)...)

@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
 const (
-	panelRows = 64
+	panelRows = packed.PanelRows
 	unit      = 16 // divides the columns of a group
 )
 
@@ -78,7 +80,7 @@ func (t *tile) groups(body func()) {
 
 // strips runs body for each strip, with a pointer to its part of the first step.
 func (t *tile) strips(body func(codes general)) {
-	each := func() { body(t.Get("ADD %v<<%d, %v", t.strip, t.rowBytes/2, t.codes)) }
+	each := func() { body(t.Get("ADD %v<<%d, %v", t.strip, t.RowBytes/2, t.codes)) }
 	if 4*t.width == panelRows {
 		t.Scope(each)
 		return
@@ -93,18 +95,18 @@ func (t *tile) strips(body func(codes general)) {
 
 // columns runs body on that many columns of the strip at a time, and moves codes on.
 func (t *tile) columns(codes general, cols int, body func()) {
-	steps := cols / t.codec.cols
+	steps := cols / t.codec.Cols
 	t.Loop("columns", t.Get("MOVD %v", t.cols), cols, func() {
-		if t.codec != float { // which a decoder has just written
+		if t.codec != packed.F32 { // which a decoder has just written
 			t.Scope(func() {
 				ahead := t.Get("ADD %v, %v", t.ahead, codes)
 				for step := range steps {
-					t.Prefetch(t.cacheLevel(), ahead, step*t.stepBytes(), 4*t.width*t.rowBytes)
+					t.Prefetch(t.cacheLevel(), ahead, step*t.StepBytes(), 4*t.width*t.RowBytes)
 				}
 			})
 		}
 		body()
-		t.Advance(codes, steps*t.stepBytes())
+		t.Advance(codes, steps*t.StepBytes())
 	})
 }
 
@@ -163,7 +165,7 @@ func (t *tile) headerBytes(offset int, words []vector) {
 
 // withZeroPoints runs then if the header has them.
 func (t *tile) withZeroPoints(then func()) {
-	if t.codec == nibble {
+	if t.codec == packed.Nibble {
 		t.Go("CMP $const_ZeroPoints, %v", t.kind)
 		t.If("BNE", then, nil)
 	}
@@ -234,9 +236,9 @@ type unpacker struct {
 func (t *tile) unpacker() unpacker {
 	u := unpacker{tile: t}
 	switch t.codec {
-	case ternary:
+	case packed.Ternary:
 		u.mask = t.Bytes(3)
-	case nibble:
+	case packed.Nibble:
 		u.mask, u.table = t.Bytes(15), t.Vector()
 		t.Go("FMOVQ Format_Table(%v), %v", t.t, u.table)
 	}
@@ -244,18 +246,18 @@ func (t *tile) unpacker() unpacker {
 }
 
 // fields is the number of runs of four columns in a step.
-func (u unpacker) fields() int { return u.codec.cols / 4 }
+func (u unpacker) fields() int { return u.codec.Cols / 4 }
 
-// extract sets dst to one field of each byte of packed. For Int8 they are one register.
-func (u unpacker) extract(dst, packed vector, field int) {
+// extract sets dst to one field of each byte of stored. For Int8 they are one register.
+func (u unpacker) extract(dst, stored vector, field int) {
 	if field > 0 {
-		u.Op("ushr.16b", dst, packed, vector(field*8/u.fields()))
-		packed = dst
+		u.Op("ushr.16b", dst, stored, vector(field*8/u.fields()))
+		stored = dst
 	}
 	if field < u.fields()-1 {
-		u.Op("and.16b", dst, packed, u.mask)
+		u.Op("and.16b", dst, stored, u.mask)
 	}
-	if u.codec == nibble {
+	if u.codec == packed.Nibble {
 		u.Op("tbl.16b", dst, u.table, dst)
 	}
 }

@@ -1,0 +1,63 @@
+package main
+
+import "github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
+
+// decodable lists the codecs that floats reads, but for F32.
+func decodable(m machine) []codec {
+	codecs := []codec{packed.Ternary, packed.Nibble, packed.Int8, packed.E4M3, packed.E5M2}
+	if m.wide {
+		codecs = append(codecs, packed.Stacked)
+	}
+	return codecs
+}
+
+func decoders(m machine, c, dense codec) {
+	decoder(m, "decode", c, dense, false)
+	if c == packed.Nibble || !c.IsInteger() {
+		decoder(m, "decodeScaled", c, dense, true)
+	}
+}
+
+// decoder writes the weights in a dense codec. Each is exact in bf16, so a pair
+// is one's top half shifted down and merged with the other.
+func decoder(m machine, kind string, c, dense codec, scaled bool) {
+	name := kind + c.Name + "To" + dense.Name + m.name
+	register("b.%s[%s][X%s] = %s", kind, c.Name, dense.Name, name)
+	function(name, tileSignature, func() {
+		r := newFloats(newFrame(m, c, 0, 4, 0))
+		w := r.grid(dense.Cols, r.vectors)
+		var scales []vec
+		if scaled {
+			scales = r.vecs(r.vectors)
+		}
+		group, steps := loaded(r.field("X")), asm.GP64()
+		r.groups(func() {
+			r.strips(func() {
+				r.beginStrip(w[0][0])
+				if scaled {
+					r.loadScales(scales, 0, w[0][0])
+				}
+				asm.LEAQ(r.inStrip(group, 0, 4), steps)
+				r.columns(loaded(r.field("Cols")), r.cols(), func() {
+					for col := 0; col < r.cols(); col += dense.Cols {
+						for i := range w {
+							r.load(col+i, 0, w[i], w[i][2])
+							for v, scale := range scales {
+								asm.VMULPS(scale, w[i][v], w[i][v])
+							}
+						}
+						for v, weight := range w[0] {
+							if dense == packed.BF16 {
+								asm.VPSRLD(imm(16), weight, weight)
+								asm.VPORD(w[1][v], weight, weight)
+							}
+							asm.VMOVUPS(weight, at(steps, dense.Offset(col)+v*r.bytes()))
+						}
+					}
+					asm.ADDQ(imm(dense.Offset(r.cols())), steps)
+				})
+			})
+			asm.LEAQ(at(steps, -4*(panelRows-r.vectors*r.lanes)), group)
+		})
+	})
+}

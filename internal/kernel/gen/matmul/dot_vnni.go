@@ -1,0 +1,88 @@
+package main
+
+import (
+	"slices"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
+)
+
+// These kernels spend as few instructions as they can. The multiplier is not their
+// only limit: a core that runs a second thread gives each half its decoding.
+
+// vnni is the AVX-512 kernel of the Nibble and Int8 codecs.
+func (d dot) vnni() {
+	x, w := d.vec(), d.vecs(d.vectors)
+	var steps []vec // held, where there is room, to spare the load ports
+	if d.rows <= 4 && d.codec == packed.Nibble {
+		steps = d.vecs(d.vectors)
+	}
+	var blocks []int
+	if d.permute {
+		blocks = []int{16, 32} // of NVFP4 and MXFP4
+	}
+	turn := func(cols int) {
+		for col := 0; col < cols; col += 4 {
+			for v := range w {
+				if steps == nil {
+					d.slice(col, v, w[v])
+					continue
+				}
+				if col%d.codec.Cols == 0 {
+					asm.VMOVUPS(d.step(col, v), steps[v])
+				}
+				d.sliceOf(steps[v], col, v, w[v])
+			}
+			d.multiply(d.sums, col, w, x)
+		}
+	}
+	d.run(append([]vec{x}, w...), func() { d.groupColumns(unit, unit, turn) }, blocks...)
+}
+
+// multiply adds the products of four columns to the sums.
+func (d dot) multiply(sums [][]vec, col int, w []vec, x vec) {
+	for r, row := range sums {
+		asm.VPBROADCASTD(d.activation(r, col), x)
+		for v, sum := range row {
+			asm.VPDPBUSD(x, w[v], sum)
+		}
+	}
+}
+
+// stacked multiplies by each byte's lowest 2, 4, 6 and 8 bits, which takes three
+// masks and no shift. The differences between those sums are the four rows' own.
+func (d dot) stacked() {
+	x, w := d.vec(), d.vecs(d.vectors)
+	masks := []vec{d.mask, d.holding(d.splat(0x0F0F0F0F)), d.holding(d.splat(0x3F3F3F3F))}
+	chains, long := [][][]vec{d.sums}, unit
+	if d.rows == 1 { // four sums cannot fill two pipes
+		chains, long = append(chains, d.grid(1, d.vectors), d.grid(1, d.vectors)), 3*unit
+	}
+	d.product(x, func() {
+		d.zero(slices.Concat(slices.Concat(chains...)...)...)
+		d.groupColumns(long, unit, func(cols int) {
+			for col := 0; col < cols; col += 4 {
+				asm.VMOVUPS(d.step(col, 0), w[3])
+				for v, mask := range masks {
+					d.and(w[3], mask, w[v])
+				}
+				d.multiply(chains[col/4%len(chains)], col, w, x)
+			}
+		})
+		for _, chain := range chains[1:] {
+			for v, sum := range chain[0] {
+				asm.VPADDD(sum, d.sums[0][v], d.sums[0][v])
+			}
+		}
+		d.eachRow(d.stats, "StatStride", statBytes, func(r int, stats gp) {
+			asm.VPBROADCASTD(at(stats, 4), x)
+			for v, sum := range slices.Backward(d.sums[r]) {
+				if v > 0 {
+					asm.VPSUBD(d.sums[r][v-1], sum, sum)
+					asm.VPSRAD(imm(2*v), sum, sum)
+				}
+				asm.VPADDD(x, sum, sum)
+			}
+		})
+		d.addToOut(d.sums, w, x)
+	})
+}

@@ -1,0 +1,188 @@
+package main
+
+import (
+	"github.com/mmcloughlin/avo/operand"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
+)
+
+// This file is the part of a frame that scales each group's sums and adds them up.
+
+// The values of matmul.Header.
+const (
+	byteScales = iota + 1
+	floatScales
+	zeroPoints
+)
+
+// reserveTotals takes registers if enough are left. AVX2 adds straight to Tile.Out.
+func (f *frame) reserveTotals() {
+	if !f.wide {
+		return
+	}
+	f.totals = make([][]op, f.rows)
+	next := func(int) op { return f.vec() }
+	if count := f.rows * f.vectors; f.taken+count > 32 {
+		stack := alignedLocal(count * f.bytes())
+		next = func(i int) op { return stack.Offset(i * f.bytes()) }
+	}
+	for r := range f.totals {
+		for v := range f.vectors {
+			f.totals[r] = append(f.totals[r], next(r*f.vectors+v))
+		}
+	}
+}
+
+// eachOutput visits a panel's part of Tile.Out.
+func (f *frame) eachOutput(visit func(r, v int, out mem)) {
+	f.eachRow(f.out, "OutStride", 4, func(r int, row gp) {
+		for v := range panelRows / f.lanes {
+			visit(r, v, at(row, v*f.bytes()))
+		}
+	})
+}
+
+func (f *frame) beginPanel(spare vec) {
+	asm.CMPB(f.field("Fresh"), imm(0))
+	fresh := func() {
+		asm.VMOVUPS(f.splat(1<<31), spare)
+		f.eachOutput(func(r, v int, out mem) {
+			if f.totals != nil {
+				asm.VMOVUPS(spare, f.totals[r][v])
+			} else {
+				asm.VMOVUPS(spare, out)
+			}
+		})
+	}
+	if f.totals == nil {
+		unless(asm.JE, fresh)
+		return
+	}
+	either(asm.JNE, fresh, func() {
+		f.eachOutput(func(r, v int, out mem) { move(out, f.totals[r][v], spare) })
+	})
+}
+
+func (f *frame) endPanel(spare vec) {
+	if f.totals != nil {
+		f.eachOutput(func(r, v int, out mem) { move(f.totals[r][v], out, spare) })
+	}
+}
+
+// eachRow calls body with a pointer that steps through the rows of an array.
+func (f *frame) eachRow(first gp, strideField string, size uint8, body func(r int, row gp)) {
+	body(0, first)
+	if f.rows == 1 {
+		return
+	}
+	row, stride := asm.GP64(), loaded(f.field(strideField))
+	for r := 1; r < f.rows; r++ {
+		asm.LEAQ(at(first, 0).Idx(stride, size), row)
+		body(r, row)
+		first = row
+	}
+}
+
+// loadScales loads the scales of the strip's vectors from first on.
+func (f *frame) loadScales(scales []vec, first int, spare vec) {
+	each := func(load func(v int, scale vec)) func() {
+		return func() {
+			for i, scale := range scales {
+				load(first+i, scale)
+			}
+		}
+	}
+	fromBytes := func() {
+		asm.VPBROADCASTD(f.format("ScaleBase"), spare)
+		each(func(v int, scale vec) {
+			asm.VPMOVZXBD(f.inStrip(f.header, v, 1), scale)
+			asm.VPSLLD(f.format("ScaleShift"), scale, scale)
+			asm.VPADDD(spare, scale, scale)
+		})()
+	}
+	if f.blockCols > 0 {
+		fromBytes()
+		return
+	}
+	asm.CMPB(f.format("Header"), imm(byteScales))
+	either(asm.JE, fromBytes, func() {
+		either(asm.JA,
+			each(func(v int, scale vec) { asm.VMOVUPS(f.inStrip(f.header, v, 4), scale) }),
+			each(func(_ int, scale vec) { asm.VMOVUPS(f.splatFloat(1), scale) }))
+	})
+}
+
+// ifWideHeader emits body for headers of more than a cache line.
+func (f *frame) ifWideHeader(body func()) {
+	if f.blockCols == 0 {
+		asm.CMPB(f.format("Header"), imm(floatScales))
+		unless(asm.JB, body)
+	}
+}
+
+// ifZeroPoints emits body for headers that have zero points.
+func (f *frame) ifZeroPoints(body func(zeros func(v int) mem)) {
+	if f.codec != packed.Nibble || f.blockCols > 0 {
+		return
+	}
+	asm.CMPB(f.format("Header"), imm(zeroPoints))
+	unless(asm.JNE, func() {
+		body(func(v int) mem { return f.inStrip(f.header, v, 1).Offset(4 * panelRows) })
+	})
+}
+
+// addToOut scales a strip's sums and adds them to the output. It takes as many
+// vectors at a time as it is given registers for their scales.
+func (f *frame) addToOut(sums [][]vec, scales []vec, spare vec) {
+	scales = scales[:min(len(scales), f.vectors)]
+	for first := 0; first < f.vectors; first += len(scales) {
+		f.loadScales(scales, first, spare)
+		stats := f.stats
+		f.eachRowOfTotals(func(r int, total func(v int) op) {
+			if stats != nil {
+				stats = f.broadcastScale(stats, r, spare)
+			}
+			for i, scale := range scales {
+				sum := sums[r][first+i]
+				if stats != nil {
+					asm.VCVTDQ2PS(sum, sum)
+					asm.VMULPS(scale, sum, sum)
+					scale = spare
+				}
+				multiplyAdd(sum, scale, total(first+i))
+			}
+		})
+	}
+}
+
+func (f *frame) eachRowOfTotals(visit func(r int, total func(v int) op)) {
+	for r, row := range f.totals {
+		visit(r, func(v int) op { return row[v] })
+	}
+	if f.totals == nil {
+		f.eachRow(f.out, "OutStride", 4, func(r int, out gp) {
+			visit(r, func(v int) op { return f.inStrip(out, v, 4) })
+		})
+	}
+}
+
+// multiplyAdd adds sum times scale to total, and may destroy sum.
+func multiplyAdd(sum, scale vec, total op) {
+	if operand.IsMem(total) {
+		asm.VFMADD213PS(total, scale, sum)
+		asm.VMOVUPS(sum, total)
+	} else {
+		asm.VFMADD231PS(sum, scale, total)
+	}
+}
+
+// broadcastScale loads Stat.Scale of row r, given the stats of the row before.
+func (f *frame) broadcastScale(previous gp, r int, dst vec) (stats gp) {
+	stats = previous
+	if r > 0 {
+		stats = loaded(f.field("StatStride"))
+		asm.LEAQ(at(previous, 0).Idx(stats, statBytes), stats)
+	}
+	asm.VBROADCASTSS(at(stats, 0), dst)
+	return stats
+}
