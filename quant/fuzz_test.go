@@ -2,12 +2,14 @@ package quant_test
 
 import (
 	"bytes"
+	"encoding/json"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/isa"
+	"github.com/lowbit-go/lowbit/internal/seeded"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -35,29 +37,14 @@ func FuzzLoad(f *testing.F) {
 	})
 }
 
-// script reads a fuzzer's bytes as choices.
-type script []byte
-
-func (s *script) next(choices int) int {
-	if len(*s) == 0 {
-		return 0
-	}
-	choice := int((*s)[0]) % choices
-	*s = (*s)[1:]
-	return choice
-}
-
-// small is sometimes negative, as bad arguments are.
-func (s *script) small() int { return s.next(40) - 2 }
-
-func (s *script) option() quant.Option {
-	number := dtype.E5M2.Decode(uint64(s.next(256)))
+func anyOption(s *seeded.Script) quant.Option {
+	number := dtype.E5M2.Decode(uint64(s.Next(256)))
 	return []quant.Option{
-		quant.WithElement(dtype.Type(s.next(16))), quant.WithBlock(quant.Block{Rows: s.small(), Cols: s.small()}),
-		quant.WithScaleFormat(dtype.Type(s.next(16))), quant.WithAmax(number), quant.WithAmaxCap(number), quant.WithEpsilon(number),
+		quant.WithElement(dtype.Type(s.Next(16))), quant.WithBlock(quant.Block{Rows: s.Small(), Cols: s.Small()}),
+		quant.WithScaleFormat(dtype.Type(s.Next(16))), quant.WithAmax(number), quant.WithAmaxCap(number), quant.WithEpsilon(number),
 		quant.WithPow2(number > 0), quant.WithScale(number), quant.WithMultiplier(number),
 		quant.WithRoundToNearest(), quant.WithSingleLevel(), quant.WithSearch(), {},
-	}[s.next(13)]
+	}[s.Next(13)]
 }
 
 // FuzzEntryPoints feeds any options, shapes and bits to the package. Nothing may
@@ -67,18 +54,22 @@ func FuzzEntryPoints(f *testing.F) {
 		f.Add([]byte{byte(i), 0, 1, 5, 35, 3, 0, 2, 4, 1, 3}, gaussian(1, dtype.BF16, 8).Bytes())
 	}
 	f.Fuzz(func(t *testing.T, choices, bits []byte) {
-		s := script(choices)
-		name, options := quant.Presets()[s.next(len(quant.Presets()))], []quant.Option{}
-		for range s.next(4) {
-			options = append(options, s.option())
+		s := seeded.Script(choices)
+		name, options := quant.Presets()[s.Next(len(quant.Presets()))], []quant.Option{}
+		for range s.Next(4) {
+			options = append(options, anyOption(&s))
 		}
 		r, errRecipe := quant.Preset(name, options...)
-		x, errShape := tensor.New(dtype.Type(1+s.next(4)), s.small(), s.small())
+		x, errShape := tensor.New(dtype.Type(1+s.Next(4)), s.Small(), s.Small())
 		if errRecipe != nil || errShape != nil || len(bits) == 0 {
 			return
 		}
+		var read quant.Recipe
+		if check(t, json.Unmarshal(must(json.Marshal(r)), &read)); read != r {
+			t.Errorf("%s came back as another recipe", must(json.Marshal(r)))
+		}
 		copy(x.Bytes(), bytes.Repeat(bits, len(x.Bytes())/len(bits)+1))
-		z := quant.Quantizer{Recipe: r, Usage: quant.Usage(s.next(5))}
+		z := quant.Quantizer{Recipe: r, Usage: quant.Usage(s.Next(5))}
 		q, err := z.Quantize(x)
 		if err != nil {
 			return
@@ -89,7 +80,7 @@ func FuzzEntryPoints(f *testing.F) {
 		check(t, notExact(q, want))
 		check(t, notExact(must(quant.FromParts(q.Parts())), want))
 
-		dim, start, end := s.next(4)-1, s.small(), s.small()
+		dim, start, end := s.Next(4)-1, s.Small(), s.Small()
 		if piece, err := q.Slice(dim, start, end); err == nil {
 			check(t, notExact(piece, must(want.Slice(dim, start, end))))
 		}
