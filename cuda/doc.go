@@ -23,7 +23,8 @@
 // waits for the device to go idle, so queued work is safe. What a method named
 // Wrap returns belongs to the library that made it, and is never freed here.
 // Everything else is a view, whose Close does nothing. Using a closed value or
-// a view of one gives [ErrClosed].
+// a view of one gives [ErrClosed], and methods that return an error
+// refuse nil and zero values, except that closing one does nothing.
 //
 // All methods may be called from any goroutine, at the same time. The device's
 // primary context is current only during a call, so other CUDA libraries in the

@@ -3,6 +3,7 @@ package main
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
 	"log"
 	"os"
@@ -23,7 +24,11 @@ func main() {
 	model := must(checkpoint.Open(os.Args[1]))
 	defer model.Close()
 	recipe := must(quant.NewRecipe(dtype.Int4, quant.Block{Rows: 1, Cols: 64}, dtype.BF16, quant.WithSearch()))
-	head := must(quant.Quantize(must(model.Dense("lm_head.weight")), recipe))
+	var configured quant.Recipe
+	if err := json.Unmarshal(must(json.Marshal(recipe)), &configured); err != nil {
+		log.Fatal(err)
+	}
+	head := must(quant.Quantize(must(model.Dense("lm_head.weight")), configured))
 	if err := quant.Save("head.safetensors", map[string]*quant.Tensor{"head": head}); err != nil {
 		log.Fatal(err)
 	}

@@ -2,11 +2,14 @@
 package main
 
 import (
+	"encoding/binary"
 	"fmt"
 	"log"
+	"math"
 	"math/rand/v2"
 	"sync"
 
+	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -18,8 +21,8 @@ var (
 	destinations = sync.Pool{New: func() any { return new(quant.Tensor) }}
 )
 
-func handle(activations []float32) (float64, error) {
-	x, err := tensor.Of(activations, -1, hidden)
+func handle(body []byte) (float64, error) {
+	x, err := tensor.FromBytes(dtype.F32, body, -1, hidden)
 	if err != nil {
 		return 0, err
 	}
@@ -32,8 +35,8 @@ func handle(activations []float32) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	errors, err := tensor.Compare(back, x)
-	return errors.Relative, err
+	difference, err := tensor.Compare(back, x)
+	return difference.Relative, err
 }
 
 func main() {
@@ -41,11 +44,11 @@ func main() {
 	for request := range requests {
 		group.Go(func() {
 			random := rand.New(rand.NewPCG(uint64(request), 0))
-			activations := make([]float32, (2+request%9)*hidden)
-			for i := range activations {
-				activations[i] = float32(random.NormFloat64())
+			var body []byte
+			for range (2 + request%9) * hidden {
+				body = binary.LittleEndian.AppendUint32(body, math.Float32bits(float32(random.NormFloat64())))
 			}
-			if relative, err := handle(activations); err != nil || !(relative < 0.03) {
+			if relative, err := handle(body); err != nil || !(relative < 0.03) {
 				log.Fatal(request, relative, err)
 			}
 		})
