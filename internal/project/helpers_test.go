@@ -59,7 +59,7 @@ func files(t *testing.T) (paths []string) {
 			return err
 		case entry.IsDir() && path != "." && (entry.Name()[0] == '.' || path == "dist" || strings.HasPrefix(path, "tiny-")):
 			return fs.SkipDir
-		case entry.Type().IsRegular():
+		case entry.Type().IsRegular() && path != ".git": // a worktree's is a file, which would lead git back to the real repository
 			paths = append(paths, path)
 		}
 		return nil
