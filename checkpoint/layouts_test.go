@@ -280,6 +280,10 @@ func TestRangeOfHalfPrecision(t *testing.T) {
 	dst, _ := quantize(t, src, options{Scheme: "nvfp4"})
 	wantClose(t, src, dst, 0.11)
 
+	// The FP8 scales of weights this small are below F16.
+	_, report := quantize(t, model(t, nil, tensors{"a.weight": raw(dtype.F16, strings.Repeat("\x10\x00", 32), 1, 32)}), options{})
+	wantWarning(t, report.Warnings, "a.weight is mostly lost")
+
 	src = altered(t, "modelopt-fp8", func(all tensors, _ object) { all[mlp+"up_proj.weight_scale"] = scalar(1000) })
 	_, err := must(open(t, src).PlanDequantize(dtype.F16)).Write(t.Context(), filepath.Join(t.TempDir(), "out"), checkpoint.WriteOptions{})
 	wantError(t, err, "up_proj", "beyond the range of f16")

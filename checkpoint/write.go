@@ -16,6 +16,7 @@ import (
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/plan"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stage"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stream"
@@ -283,6 +284,12 @@ func (r *Report) addOutcomes(outcomes []stream.Outcome) {
 	slices.SortFunc(r.RoundingErrors, func(a, b RoundingError) int {
 		return cmp.Or(cmp.Compare(b.Relative, a.Relative), cmp.Compare(a.Name, b.Name))
 	})
+	// Every scheme but ternary stays far below this, unless its scales underflow.
+	const ruinous = 0.5
+	if len(r.RoundingErrors) > 0 && r.RoundingErrors[0].Relative > ruinous && r.Layout != layout.BitNet {
+		r.Warnings = append(r.Warnings, fmt.Sprintf("%s is mostly lost, with a relative error of %.2f: its values may be too small for the scheme; skip it, or choose another",
+			r.RoundingErrors[0].Name, r.RoundingErrors[0].Relative))
+	}
 	if notFinite = slices.Compact(notFinite); len(notFinite) > 0 {
 		r.Warnings = append(r.Warnings, fmt.Sprintf("%d tensors, such as %s, hold NaN or infinity, as they do in the source", len(notFinite), notFinite[0]))
 	}

@@ -135,7 +135,7 @@ func TestWorkFolderIsTakenAway(t *testing.T) {
 
 func TestForceSparesWhatIsMoreThanACheckpoint(t *testing.T) {
 	p, force := plan(t, fixture("bf16"), options{}), checkpoint.WriteOptions{Force: true}
-	for name, cause := range map[string]string{"llama/model.safetensors": "holds the model llama", ".git/HEAD": "git repository"} {
+	for name, cause := range map[string]string{"meta/llama/model.safetensors": "holds the model meta", ".git/HEAD": "git repository"} {
 		dst := t.TempDir()
 		writeFile(dst, name, "precious")
 		_, err := p.Write(t.Context(), dst, force)

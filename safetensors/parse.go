@@ -20,8 +20,12 @@ import (
 var lookalikes = []struct{ prefix, what string }{
 	{"GGUF", "a GGUF file"},
 	{"PK\x03\x04", "a zip archive, such as a PyTorch pickle"},
+	{"\x80\x02\x8a\x0a", "a PyTorch pickle"},
+	{"{\n  ", "JSON text"},
+	{"{\r\n ", "JSON text"},
 	{"version ", "a Git LFS pointer (fetch the real file with git lfs pull)"},
 	{"<!doctyp", "a web page"},
+	{"<!DOCTYP", "a web page"},
 	{"<html", "a web page"},
 }
 
@@ -54,7 +58,7 @@ func readHeader(source io.ReaderAt, size int64) (Header, error) {
 
 func badLength(start []byte, length uint64, size int64) error {
 	for _, other := range lookalikes {
-		if bytes.HasPrefix(bytes.ToLower(start), bytes.ToLower([]byte(other.prefix))) {
+		if bytes.HasPrefix(start, []byte(other.prefix)) {
 			return fmt.Errorf("this is %s, not a safetensors file", other.what)
 		}
 	}

@@ -101,6 +101,8 @@ var rejected = []struct {
 	{"nested 129 deep", withField(`"x":` + strings.Repeat("[", 129) + strings.Repeat("]", 129)), "limit of 128"},
 	{"GGUF", []byte("GGUF\x03\x00\x00\x00...."), "GGUF file"},
 	{"pickle", []byte("PK\x03\x04\x00\x00\x08\x08...."), "pickle"},
+	{"old pickle", []byte("\x80\x02\x8a\x0al\xfc\x9cF"), "PyTorch pickle"},
+	{"config", []byte("{\n  \"a\": 1\n}"), "JSON text"},
 	{"LFS pointer", []byte("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"},
 	{"error page", []byte("<!DOCTYPE html>"), "web page"},
 }

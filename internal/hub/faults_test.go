@@ -204,6 +204,14 @@ func TestRefusesNamesOutsideTheFolder(t *testing.T) {
 	newFixture(t, map[string][]byte{index: []byte(`{"weight_map":{"a":"gone"}}`)}).fails(mainID, "which is missing")
 }
 
+func TestRefusesAHugeIndexUnread(t *testing.T) {
+	folder := t.TempDir()
+	check(t, errors.Join(os.WriteFile(filepath.Join(folder, index), nil, 0o666), os.Truncate(filepath.Join(folder, index), maxIndexBytes+1)))
+	if _, err := withShards(folder, []string{index}, nil); err == nil || !strings.Contains(err.Error(), "above the limit") {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestTokenStaysOnTheHub(t *testing.T) {
 	f := newFixture(t, nil)
 	other := hubtest.New(t, neededFiles())

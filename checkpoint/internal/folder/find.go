@@ -132,6 +132,7 @@ var otherFormats = map[string]string{
 	".gguf": ggufAdvice, ".ggml": ggufAdvice,
 	".h5": otherAdvice, ".msgpack": otherAdvice, ".onnx": otherAdvice, ".onnx_data": otherAdvice,
 	".ot": otherAdvice, ".tflite": otherAdvice, ".npz": otherAdvice, ".nemo": otherAdvice, ".mlmodel": otherAdvice,
+	".pb": otherAdvice, ".keras": otherAdvice,
 }
 
 func adviceFor(name string) string { return otherFormats[strings.ToLower(filepath.Ext(name))] }

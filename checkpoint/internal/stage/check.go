@@ -86,23 +86,22 @@ func holds(outer, path string) bool {
 
 // keepsake names something in a folder which shows that the folder is more than
 // an earlier checkpoint, or returns "".
-func keepsake(dir string) string {
+func keepsake(dir string) (found string) {
 	if exists(filepath.Join(dir, ".git")) {
 		return "a git repository"
 	}
-	weightsIn := func(dir string) (entries []fs.DirEntry, found bool) {
-		entries, _ = os.ReadDir(dir)
-		return entries, slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return strings.HasSuffix(e.Name(), ".safetensors") })
+	isWeights := func(entry fs.DirEntry) bool { return strings.HasSuffix(entry.Name(), ".safetensors") }
+	if entries, _ := os.ReadDir(dir); slices.ContainsFunc(entries, isWeights) {
+		return ""
 	}
-	entries, isModel := weightsIn(dir)
-	for i := 0; i < len(entries) && !isModel; i++ {
-		if entry := entries[i]; entry.IsDir() {
-			if _, found := weightsIn(filepath.Join(dir, entry.Name())); found {
-				return "the model " + entry.Name()
-			}
+	_ = fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, _ error) error { // what cannot be read cannot be deleted
+		if entry != nil && isWeights(entry) {
+			found = "the model " + filepath.Dir(name)
+			return fs.SkipAll
 		}
-	}
-	return ""
+		return nil
+	})
+	return found
 }
 
 // workFolder returns the hidden folder beside dst in which it is put together.
