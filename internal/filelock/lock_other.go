@@ -7,5 +7,5 @@ import (
 	"os"
 )
 
-// Try fails: this system has no file locks.
-func Try(*os.File) error { return errors.ErrUnsupported }
+// try fails: this system has no file locks.
+func try(*os.File) error { return errors.ErrUnsupported }

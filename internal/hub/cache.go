@@ -130,27 +130,16 @@ func (r repoCache) lock(ctx context.Context, etag string, waiting func()) (*os.F
 	}
 	path := filepath.Join(r.locks, etag+".lock")
 	for first := true; ; first = false {
-		file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o666)
-		if err != nil {
-			return nil, err
-		}
-		// Some holders delete the file as they let go.
-		if !errors.Is(filelock.Try(file), filelock.ErrHeld) && isAt(file, path) {
-			return file, nil
+		if file, err := filelock.Open(path); !errors.Is(err, filelock.ErrHeld) {
+			return file, err
 		}
 		if first {
 			waiting()
 		}
-		if err := errors.Join(file.Close(), sleep(ctx, 100*time.Millisecond)); err != nil {
+		if err := sleep(ctx, 100*time.Millisecond); err != nil {
 			return nil, err
 		}
 	}
-}
-
-func isAt(file *os.File, path string) bool {
-	opened, err := file.Stat()
-	named, namedErr := os.Stat(path)
-	return err == nil && namedErr == nil && os.SameFile(opened, named)
 }
 
 // openPartial opens a download's file for resuming, but never through a link.

@@ -147,6 +147,12 @@ func TestResumingGoesWrong(t *testing.T) {
 			f := newFixture(t, nil)
 			check(t, replace(f.partial(), func(fresh string) error { return os.WriteFile(fresh, c.left, 0o666) }))
 			f.server.SetFault(c.fault)
+			// The checksum would hide bytes that were put in the wrong place, at the cost of a second download.
+			f.client.Warn = func(message string) {
+				if c.fault != nil && strings.Contains(message, errWrongBytes.Error()) {
+					t.Error(message)
+				}
+			}
 			f.succeeds(mainID)
 		})
 	}

@@ -64,23 +64,11 @@ func (s *Stage) acquire() error {
 		if stat, err := os.Lstat(s.dir); err == nil && !stat.IsDir() {
 			return fmt.Errorf("%s is in the way; remove it", s.dir)
 		}
-		lock, err := os.OpenFile(s.path("lock"), os.O_RDWR|os.O_CREATE, 0o666)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
+		var err error
+		if s.lock, err = filelock.Open(s.path("lock")); errors.Is(err, filelock.ErrHeld) {
+			return fmt.Errorf("another run is writing %s", s.target.Path)
 		}
-		if err != nil {
-			return err
-		}
-		if errors.Is(filelock.Try(lock), filelock.ErrHeld) {
-			return errors.Join(fmt.Errorf("another run is writing %s", s.target.Path), lock.Close())
-		}
-		held, heldErr := lock.Stat()
-		named, namedErr := os.Stat(s.path("lock"))
-		if heldErr == nil && namedErr == nil && os.SameFile(held, named) {
-			s.lock = lock
-			return nil
-		}
-		if err := lock.Close(); err != nil {
+		if !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
