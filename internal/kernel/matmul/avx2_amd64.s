@@ -7221,49 +7221,51 @@ DATA constant12<>+24(SB)/8, $0x3f6666663f666666
 GLOBL constant12<>(SB), RODATA|NOPTR, $32
 
 // func quantizeAVX2(codes []byte, stats []Stat, x []float32, cols int, floor float32, offset int32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·quantizeAVX2(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
-	MOVQ         stats_base+24(FP), DX
+	MOVQ         x_len+56(FP), DX
+	SHLQ         $0x02, DX
+	MOVQ         stats_base+24(FP), BX
 	VMOVUPS      constant13<>+0(SB), Y8
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant14<>+0(SB), Y10
 	VMOVUPS      constant15<>+0(SB), Y11
 	VBROADCASTSS floor+80(FP), Y4
-	MOVQ         stats_len+32(FP), BX
+	MOVQ         stats_len+32(FP), SI
 
 group1:
-	MOVQ   CX, SI
+	MOVQ   CX, DI
 	VXORPS X5, X5, X5
-	MOVQ   cols+72(FP), DI
-	SUBQ   $0x20, DI
+	MOVQ   cols+72(FP), R8
+	SUBQ   $0x20, R8
 	JL     skip2
 
 long3:
-	VPAND   (SI), Y8, Y0
-	VPAND   32(SI), Y8, Y1
-	VPAND   64(SI), Y8, Y2
-	VPAND   96(SI), Y8, Y3
+	VPAND   (DI), Y8, Y0
+	VPAND   32(DI), Y8, Y1
+	VPAND   64(DI), Y8, Y2
+	VPAND   96(DI), Y8, Y3
 	VPMAXUD Y2, Y0, Y0
 	VPMAXUD Y3, Y1, Y1
 	VPMAXUD Y1, Y0, Y0
 	VPMAXUD Y0, Y5, Y5
-	ADDQ    $0x00000080, SI
-	SUBQ    $0x20, DI
+	ADDQ    $0x00000080, DI
+	SUBQ    $0x20, R8
 	JGE     long3
 
 skip2:
-	ADDQ $0x20, DI
+	ADDQ $0x20, R8
 	JE   skip4
 
 short5:
-	VPAND   (SI), Y8, Y0
-	VPAND   32(SI), Y8, Y1
+	VPAND   (DI), Y8, Y0
+	VPAND   32(DI), Y8, Y1
 	VPMAXUD Y1, Y0, Y0
 	VPMAXUD Y0, Y5, Y5
-	ADDQ    $0x40, SI
-	SUBQ    $0x10, DI
+	ADDQ    $0x40, DI
+	SUBQ    $0x10, R8
 	JG      short5
 
 skip4:
@@ -7279,54 +7281,57 @@ skip4:
 	VDIVSS       X6, X9, X0
 	VSUBSS       X5, X5, X1
 	VADDSS       X1, X0, X0
-	VMOVSS       X0, (DX)
+	VMOVSS       X0, (BX)
 	VBROADCASTSS X6, Y6
 	VXORPS       X7, X7, X7
-	MOVQ         cols+72(FP), SI
-	SUBQ         $0x20, SI
+	MOVQ         cols+72(FP), DI
+	SUBQ         $0x20, DI
 	JL           skip6
 
 long7:
-	VMULPS    (CX), Y6, Y0
-	VCVTPS2DQ Y0, Y0
-	VMULPS    32(CX), Y6, Y1
-	VCVTPS2DQ Y1, Y1
-	VMULPS    64(CX), Y6, Y2
-	VCVTPS2DQ Y2, Y2
-	VMULPS    96(CX), Y6, Y3
-	VCVTPS2DQ Y3, Y3
-	VPACKSSDW Y1, Y0, Y0
-	VPACKSSDW Y3, Y2, Y2
-	VPADDW    Y2, Y0, Y1
-	VPMADDWD  constant16<>+0(SB), Y1, Y1
-	VPADDD    Y1, Y7, Y7
-	VPACKSSWB Y2, Y0, Y0
-	VPERMD    Y0, Y11, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x00000080, CX
-	ADDQ      $0x20, AX
-	SUBQ      $0x20, SI
-	JGE       long7
+	PREFETCHT0 (CX)(DX*1)
+	PREFETCHT0 64(CX)(DX*1)
+	VMULPS     (CX), Y6, Y0
+	VCVTPS2DQ  Y0, Y0
+	VMULPS     32(CX), Y6, Y1
+	VCVTPS2DQ  Y1, Y1
+	VMULPS     64(CX), Y6, Y2
+	VCVTPS2DQ  Y2, Y2
+	VMULPS     96(CX), Y6, Y3
+	VCVTPS2DQ  Y3, Y3
+	VPACKSSDW  Y1, Y0, Y0
+	VPACKSSDW  Y3, Y2, Y2
+	VPADDW     Y2, Y0, Y1
+	VPMADDWD   constant16<>+0(SB), Y1, Y1
+	VPADDD     Y1, Y7, Y7
+	VPACKSSWB  Y2, Y0, Y0
+	VPERMD     Y0, Y11, Y0
+	VMOVUPS    Y0, (AX)
+	ADDQ       $0x00000080, CX
+	ADDQ       $0x20, AX
+	SUBQ       $0x20, DI
+	JGE        long7
 
 skip6:
-	ADDQ $0x20, SI
+	ADDQ $0x20, DI
 	JE   skip8
 
 short9:
-	VMULPS    (CX), Y6, Y0
-	VCVTPS2DQ Y0, Y0
-	VMULPS    32(CX), Y6, Y1
-	VCVTPS2DQ Y1, Y1
-	VPACKSSDW Y1, Y0, Y0
-	VPMADDWD  constant16<>+0(SB), Y0, Y1
-	VPADDD    Y1, Y7, Y7
-	VPACKSSWB Y0, Y0, Y0
-	VPERMD    Y0, Y11, Y0
-	VMOVUPS   X0, (AX)
-	ADDQ      $0x40, CX
-	ADDQ      $0x10, AX
-	SUBQ      $0x10, SI
-	JG        short9
+	PREFETCHT0 (CX)(DX*1)
+	VMULPS     (CX), Y6, Y0
+	VCVTPS2DQ  Y0, Y0
+	VMULPS     32(CX), Y6, Y1
+	VCVTPS2DQ  Y1, Y1
+	VPACKSSDW  Y1, Y0, Y0
+	VPMADDWD   constant16<>+0(SB), Y0, Y1
+	VPADDD     Y1, Y7, Y7
+	VPACKSSWB  Y0, Y0, Y0
+	VPERMD     Y0, Y11, Y0
+	VMOVUPS    X0, (AX)
+	ADDQ       $0x40, CX
+	ADDQ       $0x10, AX
+	SUBQ       $0x10, DI
+	JG         short9
 
 skip8:
 	VEXTRACTI128 $0x01, Y7, X0
@@ -7335,12 +7340,12 @@ skip8:
 	VPADDD       X0, X7, X7
 	VPSHUFD      $0xb1, X7, X0
 	VPADDD       X0, X7, X7
-	VMOVD        X7, SI
-	IMULL        offset+84(FP), SI
-	NEGL         SI
-	MOVL         SI, 4(DX)
-	ADDQ         $0x08, DX
-	SUBQ         $0x01, BX
+	VMOVD        X7, DI
+	IMULL        offset+84(FP), DI
+	NEGL         DI
+	MOVL         DI, 4(BX)
+	ADDQ         $0x08, BX
+	SUBQ         $0x01, SI
 	JG           group1
 	VZEROUPPER
 	RET
@@ -7370,47 +7375,48 @@ DATA constant16<>+24(SB)/8, $0x0001000100010001
 GLOBL constant16<>(SB), RODATA|NOPTR, $32
 
 // func quantizeBF16AVX2(codes []byte, stats []Stat, x []byte, cols int, floor float32, offset int32)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·quantizeBF16AVX2(SB), $0-88
 	MOVQ         codes_base+0(FP), AX
 	MOVQ         x_base+48(FP), CX
-	MOVQ         stats_base+24(FP), DX
+	MOVQ         x_len+56(FP), DX
+	MOVQ         stats_base+24(FP), BX
 	VMOVUPS      constant17<>+0(SB), Y8
 	VMOVUPS      constant6<>+0(SB), Y9
 	VMOVUPS      constant14<>+0(SB), Y10
 	VMOVUPS      constant15<>+0(SB), Y11
 	VBROADCASTSS floor+80(FP), Y4
-	MOVQ         stats_len+32(FP), BX
+	MOVQ         stats_len+32(FP), SI
 
 group1:
-	MOVQ   CX, SI
+	MOVQ   CX, DI
 	VXORPS X5, X5, X5
-	MOVQ   cols+72(FP), DI
-	SUBQ   $0x40, DI
+	MOVQ   cols+72(FP), R8
+	SUBQ   $0x40, R8
 	JL     skip2
 
 long3:
-	VPAND   (SI), Y8, Y0
-	VPAND   32(SI), Y8, Y1
-	VPAND   64(SI), Y8, Y2
-	VPAND   96(SI), Y8, Y3
+	VPAND   (DI), Y8, Y0
+	VPAND   32(DI), Y8, Y1
+	VPAND   64(DI), Y8, Y2
+	VPAND   96(DI), Y8, Y3
 	VPMAXUW Y2, Y0, Y0
 	VPMAXUW Y3, Y1, Y1
 	VPMAXUW Y1, Y0, Y0
 	VPMAXUW Y0, Y5, Y5
-	ADDQ    $0x00000080, SI
-	SUBQ    $0x40, DI
+	ADDQ    $0x00000080, DI
+	SUBQ    $0x40, R8
 	JGE     long3
 
 skip2:
-	ADDQ $0x40, DI
+	ADDQ $0x40, R8
 	JE   skip4
 
 short5:
-	VPAND   (SI), Y8, Y0
+	VPAND   (DI), Y8, Y0
 	VPMAXUW Y0, Y5, Y5
-	ADDQ    $0x20, SI
-	SUBQ    $0x10, DI
+	ADDQ    $0x20, DI
+	SUBQ    $0x10, R8
 	JG      short5
 
 skip4:
@@ -7429,66 +7435,68 @@ skip4:
 	VDIVSS       X6, X9, X0
 	VSUBSS       X5, X5, X1
 	VADDSS       X1, X0, X0
-	VMOVSS       X0, (DX)
+	VMOVSS       X0, (BX)
 	VBROADCASTSS X6, Y6
 	VXORPS       X7, X7, X7
-	MOVQ         cols+72(FP), SI
-	SUBQ         $0x20, SI
+	MOVQ         cols+72(FP), DI
+	SUBQ         $0x20, DI
 	JL           skip6
 
 long7:
-	VPMOVZXWD (CX), Y0
-	VPSLLD    $0x10, Y0, Y0
-	VMULPS    Y0, Y6, Y0
-	VCVTPS2DQ Y0, Y0
-	VPMOVZXWD 16(CX), Y1
-	VPSLLD    $0x10, Y1, Y1
-	VMULPS    Y1, Y6, Y1
-	VCVTPS2DQ Y1, Y1
-	VPMOVZXWD 32(CX), Y2
-	VPSLLD    $0x10, Y2, Y2
-	VMULPS    Y2, Y6, Y2
-	VCVTPS2DQ Y2, Y2
-	VPMOVZXWD 48(CX), Y3
-	VPSLLD    $0x10, Y3, Y3
-	VMULPS    Y3, Y6, Y3
-	VCVTPS2DQ Y3, Y3
-	VPACKSSDW Y1, Y0, Y0
-	VPACKSSDW Y3, Y2, Y2
-	VPADDW    Y2, Y0, Y1
-	VPMADDWD  constant16<>+0(SB), Y1, Y1
-	VPADDD    Y1, Y7, Y7
-	VPACKSSWB Y2, Y0, Y0
-	VPERMD    Y0, Y11, Y0
-	VMOVUPS   Y0, (AX)
-	ADDQ      $0x40, CX
-	ADDQ      $0x20, AX
-	SUBQ      $0x20, SI
-	JGE       long7
+	PREFETCHT0 (CX)(DX*1)
+	VPMOVZXWD  (CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMULPS     Y0, Y6, Y0
+	VCVTPS2DQ  Y0, Y0
+	VPMOVZXWD  16(CX), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VMULPS     Y1, Y6, Y1
+	VCVTPS2DQ  Y1, Y1
+	VPMOVZXWD  32(CX), Y2
+	VPSLLD     $0x10, Y2, Y2
+	VMULPS     Y2, Y6, Y2
+	VCVTPS2DQ  Y2, Y2
+	VPMOVZXWD  48(CX), Y3
+	VPSLLD     $0x10, Y3, Y3
+	VMULPS     Y3, Y6, Y3
+	VCVTPS2DQ  Y3, Y3
+	VPACKSSDW  Y1, Y0, Y0
+	VPACKSSDW  Y3, Y2, Y2
+	VPADDW     Y2, Y0, Y1
+	VPMADDWD   constant16<>+0(SB), Y1, Y1
+	VPADDD     Y1, Y7, Y7
+	VPACKSSWB  Y2, Y0, Y0
+	VPERMD     Y0, Y11, Y0
+	VMOVUPS    Y0, (AX)
+	ADDQ       $0x40, CX
+	ADDQ       $0x20, AX
+	SUBQ       $0x20, DI
+	JGE        long7
 
 skip6:
-	ADDQ $0x20, SI
+	ADDQ $0x20, DI
 	JE   skip8
 
 short9:
-	VPMOVZXWD (CX), Y0
-	VPSLLD    $0x10, Y0, Y0
-	VMULPS    Y0, Y6, Y0
-	VCVTPS2DQ Y0, Y0
-	VPMOVZXWD 16(CX), Y1
-	VPSLLD    $0x10, Y1, Y1
-	VMULPS    Y1, Y6, Y1
-	VCVTPS2DQ Y1, Y1
-	VPACKSSDW Y1, Y0, Y0
-	VPMADDWD  constant16<>+0(SB), Y0, Y1
-	VPADDD    Y1, Y7, Y7
-	VPACKSSWB Y0, Y0, Y0
-	VPERMD    Y0, Y11, Y0
-	VMOVUPS   X0, (AX)
-	ADDQ      $0x20, CX
-	ADDQ      $0x10, AX
-	SUBQ      $0x10, SI
-	JG        short9
+	PREFETCHT0 (CX)(DX*1)
+	VPMOVZXWD  (CX), Y0
+	VPSLLD     $0x10, Y0, Y0
+	VMULPS     Y0, Y6, Y0
+	VCVTPS2DQ  Y0, Y0
+	VPMOVZXWD  16(CX), Y1
+	VPSLLD     $0x10, Y1, Y1
+	VMULPS     Y1, Y6, Y1
+	VCVTPS2DQ  Y1, Y1
+	VPACKSSDW  Y1, Y0, Y0
+	VPMADDWD   constant16<>+0(SB), Y0, Y1
+	VPADDD     Y1, Y7, Y7
+	VPACKSSWB  Y0, Y0, Y0
+	VPERMD     Y0, Y11, Y0
+	VMOVUPS    X0, (AX)
+	ADDQ       $0x20, CX
+	ADDQ       $0x10, AX
+	SUBQ       $0x10, DI
+	JG         short9
 
 skip8:
 	VEXTRACTI128 $0x01, Y7, X0
@@ -7497,12 +7505,12 @@ skip8:
 	VPADDD       X0, X7, X7
 	VPSHUFD      $0xb1, X7, X0
 	VPADDD       X0, X7, X7
-	VMOVD        X7, SI
-	IMULL        offset+84(FP), SI
-	NEGL         SI
-	MOVL         SI, 4(DX)
-	ADDQ         $0x08, DX
-	SUBQ         $0x01, BX
+	VMOVD        X7, DI
+	IMULL        offset+84(FP), DI
+	NEGL         DI
+	MOVL         DI, 4(BX)
+	ADDQ         $0x08, BX
+	SUBQ         $0x01, SI
 	JG           group1
 	VZEROUPPER
 	RET

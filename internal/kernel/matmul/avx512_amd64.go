@@ -207,19 +207,13 @@ func decodeScaledNibbleToBF16AVX512(t *Tile)
 func decodeInt8ToBF16AVX512(t *Tile)
 
 //go:noescape
-func decodeE4M3ToBF16AVX512(t *Tile)
-
-//go:noescape
-func decodeScaledE4M3ToBF16AVX512(t *Tile)
-
-//go:noescape
-func decodeE5M2ToBF16AVX512(t *Tile)
-
-//go:noescape
-func decodeScaledE5M2ToBF16AVX512(t *Tile)
-
-//go:noescape
 func decodeStackedToBF16AVX512(t *Tile)
+
+//go:noescape
+func decodeFP8ToBF16AVX512(t *Tile)
+
+//go:noescape
+func decodeScaledFP8ToBF16AVX512(t *Tile)
 
 //go:noescape
 func pairsBF16x1(t *Tile)
@@ -299,11 +293,13 @@ func (b builder) useBF16() {
 	b.decode[Nibble][XBF16] = decodeNibbleToBF16AVX512
 	b.decodeScaled[Nibble][XBF16] = decodeScaledNibbleToBF16AVX512
 	b.decode[Int8][XBF16] = decodeInt8ToBF16AVX512
-	b.decode[E4M3][XBF16] = decodeE4M3ToBF16AVX512
-	b.decodeScaled[E4M3][XBF16] = decodeScaledE4M3ToBF16AVX512
-	b.decode[E5M2][XBF16] = decodeE5M2ToBF16AVX512
-	b.decodeScaled[E5M2][XBF16] = decodeScaledE5M2ToBF16AVX512
 	b.decode[Stacked][XBF16] = decodeStackedToBF16AVX512
+	b.decode[E4M3][XBF16] = decodeFP8ToBF16AVX512
+	b.decode[E5M2][XBF16] = decodeFP8ToBF16AVX512
+	b.decode[E5M2FNUZ][XBF16] = decodeFP8ToBF16AVX512
+	b.decodeScaled[E4M3][XBF16] = decodeScaledFP8ToBF16AVX512
+	b.decodeScaled[E5M2][XBF16] = decodeScaledFP8ToBF16AVX512
+	b.decodeScaled[E5M2FNUZ][XBF16] = decodeScaledFP8ToBF16AVX512
 	b.product(BF16, XBF16, 6, pairsBF16x1, pairsBF16x2, pairsBF16x3, pairsBF16x4, pairsBF16x5, pairsBF16x6)
 	b.product(E4M3, XBF16, 5, pairsFP8x1, pairsFP8x2, pairsFP8x3, pairsFP8x4, pairsFP8x5)
 	b.products[E5M2][XBF16] = b.products[E4M3][XBF16]

@@ -112,8 +112,6 @@ func (p *Product) Run(t *Tile, rows int) {
 	_ = t.Out[(rows-1)*t.OutStride+t.Panels*PanelRows-1]
 	if p.operand == XInt8 {
 		_ = t.Stats[(rows-1)*t.StatStride+t.Groups-1]
-	} else if E4M3 <= t.Codec && t.Codec <= E5M2FNUZ {
-		t.halves = &floatHalves[t.Codec-E4M3]
 	}
 	t.setAhead(rows <= p.onePass)
 	p.byRows[rows-1](t)
@@ -134,7 +132,11 @@ func Decode(t *Tile, operand Operand) {
 	}
 }
 
+// checkWeights also finds their tables.
 func (t *Tile) checkWeights() {
+	if E4M3 <= t.Codec && t.Codec <= E5M2FNUZ {
+		t.halves = &floatHalves[t.Codec-E4M3]
+	}
 	last := t.Panels*t.Groups - 1
 	if t.Panels <= 0 || t.Groups <= 0 || t.Cols <= 0 || t.Cols%Unit != 0 || t.Codec == Stacked && t.Cols > MaxStackedCols {
 		panic("matmul: malformed tile")

@@ -183,6 +183,9 @@ func (f *frame) groupColumns(long, short int, body func(cols int)) {
 func (f *frame) turn(cols int, body func(cols int)) {
 	body(cols)
 	f.prefetch.steps(f.codec.Offset(cols) * f.vectors * f.lanes / panelRows)
+	if f.wide && f.rows >= 5 && cols*f.xBytes >= 32 {
+		f.fetchNextRows()
+	}
 	asm.ADDQ(imm(f.codec.Offset(cols)), f.w)
 	for _, x := range []gp{f.x, f.x3} {
 		if x != nil {

@@ -10,8 +10,12 @@ import (
 
 func bf16Kernels(m machine) {
 	for _, c := range decodable(m) {
-		decoders(m, c, packed.BF16)
+		if c.IsInteger() {
+			decoders(m, c, packed.BF16)
+		}
 	}
+	pairDecoder(m, "decode", false)
+	pairDecoder(m, "decodeScaled", true)
 	family("pairsBF16", packed.BF16, "XBF16", 6, func(name string, rows int) bool {
 		return pairProduct(m, name, packed.BF16, rows)
 	})
@@ -26,7 +30,10 @@ func bf16Kernels(m machine) {
 // pairProduct multiplies by VDPBF16PS. It serves every 8-bit float, whose bf16
 // comes a byte at a time from the tables in Tile.halves.
 func pairProduct(m machine, name string, c codec, rows int) (onePass bool) {
-	const cols = 8
+	cols := 8
+	if rows == 6 {
+		cols = unit
+	}
 	function(name, tileSignature, func() {
 		f := newFrame(m, c, rows, 4, 2)
 		sums, x, w := f.grid(rows, 4), f.vec(), f.vecs(4)
@@ -37,11 +44,7 @@ func pairProduct(m machine, name string, c codec, rows int) (onePass bool) {
 		}
 		var tables []vec
 		if c != packed.BF16 {
-			halves := loaded(f.field("halves"))
-			for i := range 4 {
-				tables = append(tables, f.holding(at(halves, i*f.bytes())))
-			}
-			tables = append(tables, f.holding(f.splat(0x80808080)))
+			tables = f.halfTables()
 		}
 		f.product(x, func() {
 			f.zero(slices.Concat(slices.Concat(chains...)...)...)
@@ -74,16 +77,76 @@ func loadPairs(f *frame, col int, tables, w []vec, spare vec) {
 		case tables == nil:
 			asm.VMOVUPS(f.step(col, v), w[v])
 		case v%2 == 0:
-			codes, low, high := f.step(col, v), spare, w[v+1]
-			asm.VMOVUPS(codes, low)
-			asm.VPERMI2B(tables[1], tables[0], low)
-			asm.VMOVUPS(codes, high)
-			asm.VPERMI2B(tables[3], tables[2], high)
-			asm.VPTERNLOGD(byteImm(0xF8), codes, tables[4], high) // high | codes&sign
-			asm.VPUNPCKLBW(high, low, w[v])
-			asm.VPUNPCKHBW(high, low, w[v+1])
+			lookUpPairs(f.step(col, v), tables, w[v], w[v+1], spare)
 		}
 	}
+}
+
+// halfTables returns registers with Tile.halves, and one with the sign bits.
+func (f *frame) halfTables() (tables []vec) {
+	halves := loaded(f.field("halves"))
+	for i := range 4 {
+		tables = append(tables, f.holding(at(halves, i*f.bytes())))
+	}
+	return append(tables, f.holding(f.splat(0x80808080)))
+}
+
+// lookUpPairs turns 8-bit floats into BF16: the first half of each 16 bytes, and the second.
+func lookUpPairs(codes op, tables []vec, first, second, spare vec) {
+	low, high := spare, second
+	asm.VMOVUPS(codes, low)
+	asm.VPERMI2B(tables[1], tables[0], low)
+	asm.VMOVUPS(codes, high)
+	asm.VPERMI2B(tables[3], tables[2], high)
+	asm.VPTERNLOGD(byteImm(0xF8), codes, tables[4], high) // high | codes&sign
+	asm.VPUNPCKLBW(high, low, first)
+	asm.VPUNPCKHBW(high, low, second)
+}
+
+// pairDecoder writes any 8-bit float codec as BF16.
+func pairDecoder(m machine, kind string, scaled bool) {
+	name := kind + "FP8ToBF16" + m.name
+	for _, c := range []codec{packed.E4M3, packed.E5M2, packed.E5M2FNUZ} {
+		register("b.%s[%s][XBF16] = %s", kind, c.Name, name)
+	}
+	function(name, tileSignature, func() {
+		f := newFrame(m, packed.E4M3, 0, 4, 0)
+		tables, w, scales, spare := f.halfTables(), f.vecs(2), f.vecs(4), f.vec()
+		// The order of 8 bytes at a time that unpacking undoes.
+		order := f.holding(f.constant(func(lane int) int { return (1 - lane%2) * (lane/4 + lane/2%2*4) }))
+		codes, highHalves, steps := f.vec(), f.holding(f.splat(0xFFFF0000)), loaded(f.field("X"))
+		f.groups(func() {
+			asm.MOVQ(f.codes, f.w)
+			if scaled {
+				f.loadScales(scales, 0, spare)
+			}
+			f.groupColumns(4, 4, func(cols int) {
+				for col := 0; col < cols; col += 2 {
+					for v := 0; v < f.vectors; v += 2 {
+						asm.VPERMQ(f.step(col, v), order, codes)
+						lookUpPairs(codes, tables, w[0], w[1], spare)
+						for i, pairs := range w {
+							if scaled {
+								scalePairs(pairs, scales[v+i], highHalves, spare)
+							}
+							asm.VMOVUPS(pairs, at(steps, packed.BF16.Offset(col)+(v+i)*f.bytes()))
+						}
+					}
+				}
+				asm.ADDQ(imm(packed.BF16.Offset(cols)), steps)
+			})
+		})
+	})
+}
+
+// scalePairs multiplies both BF16 halves of each lane, where the products are exact.
+func scalePairs(pairs, scale, highHalves, low vec) {
+	asm.VPSLLD(imm(16), pairs, low)
+	asm.VPANDD(highHalves, pairs, pairs)
+	asm.VMULPS(scale, low, low)
+	asm.VMULPS(scale, pairs, pairs)
+	asm.VPSRLD(imm(16), low, low)
+	asm.VPORD(low, pairs, pairs)
 }
 
 // restoreOrder undoes the unpacking, which left each pair of vectors with

@@ -132,3 +132,15 @@ func (a acrossPages) fetch(lines int, advance op) {
 	asm.ADDQ(advance, a.next)
 	asm.ANDQ(operand.I32(^pageBits), a.next)
 }
+
+// fetchNextRows prefetches the activations that the next call will take.
+func (f *frame) fetchNextRows() {
+	row := f.x3
+	for r := 0; r < f.rows; r += 2 {
+		next := asm.GP64()
+		asm.LEAQ(at(row, 0).Idx(f.xStride, 2), next)
+		asm.PREFETCHT1(at(next, 0).Idx(f.xStride, 1))
+		asm.PREFETCHT1(at(next, 0).Idx(f.xStride, 2))
+		row = next
+	}
+}

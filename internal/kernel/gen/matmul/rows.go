@@ -52,12 +52,16 @@ type quantizer struct {
 	machine
 	size     int
 	codes, x gp
+	ahead    gp // the size of x, so that a row fetches the next
 	values   []vec
 }
 
 func quantize(m machine, size int) {
 	q := quantizer{machine: m, size: size, codes: base("codes"), x: base("x")}
-	q.values = q.vecs(4)
+	q.values, q.ahead = q.vecs(4), length("x")
+	if size == 4 {
+		asm.SHLQ(imm(2), q.ahead)
+	}
 	stats, floor, largest, factor, sum := base("stats"), q.vec(), q.vec(), q.vec(), q.vec()
 	magnitude := q.holding(q.splat(map[int]int{4: 0x7FFFFFFF, 2: 0x7FFF7FFF}[size]))
 	one, limit := q.holding(q.splatFloat(1)), q.holding(q.splatFloat(127))
@@ -126,6 +130,9 @@ func (q *quantizer) largestMagnitude(largest, magnitude vec) {
 // round stores the next codes and adds them to sum.
 func (q *quantizer) round(cols int, factor, sum, order vec) {
 	v := q.values[:cols/q.lanes]
+	for offset := 0; offset < cols*q.size; offset += cacheLine {
+		asm.PREFETCHT0(at(q.x, offset).Idx(q.ahead, 1))
+	}
 	for i := range v {
 		value := op(at(q.x, i*q.lanes*q.size))
 		if q.size == 2 {
