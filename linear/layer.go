@@ -9,6 +9,7 @@ import (
 	"github.com/lowbit-go/lowbit/internal/engine"
 	"github.com/lowbit-go/lowbit/internal/isa"
 	"github.com/lowbit-go/lowbit/internal/kernel"
+	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
 	"github.com/lowbit-go/lowbit/internal/shapes"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
@@ -28,6 +29,8 @@ var (
 	errEmpty   = errors.New("linear: got a zero quant.Tensor; quantize into it first")
 	errNoLayer = errors.New("linear: the Layer was not made by New or FromDense")
 )
+
+func init() { matmul.PackedOf = func(layer any) []byte { return layer.(*Layer).weights.data } }
 
 // New returns a layer with the weights w, of shape [N, K]; leading dimensions of
 // 1, as in a slice of stacked experts, are ignored. The layer keeps no reference

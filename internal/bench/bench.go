@@ -59,6 +59,9 @@ func Alternate(functions ...func()) []float64 {
 	samples := make([][rounds]float64, len(functions))
 	for round := range rounds {
 		for i, f := range functions {
+			if calls[i] > 1 {
+				f() // the others have pushed its data out of the caches
+			}
 			samples[i][round] = timeCalls(f, calls[i]).Seconds() / float64(calls[i])
 		}
 	}

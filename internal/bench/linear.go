@@ -9,7 +9,6 @@ import (
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
 	"github.com/lowbit-go/lowbit/internal/parallel"
-	"github.com/lowbit-go/lowbit/internal/shapes"
 	"github.com/lowbit-go/lowbit/linear"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/tensor"
@@ -121,7 +120,7 @@ func (o *operands) measureLinear(r *Result, format dtype.Type) error {
 
 	product, peak := kernelOf(layers.Weights.Recipe().Element(), layers.Next().Rounding())
 	threads := parallel.Threads(r.Threads)
-	read, multiply := o.newReader(layers.Bytes, len(layers.copies), threads), &multiplier{peak}
+	read, multiply := &reader{layers: layers, shares: threads}, &multiplier{peak}
 	seconds := Alternate(
 		func() { err = layers.Next().ForwardInto(y, x) },
 		func() { parallel.Run(multiply, threads, threads) },
@@ -159,32 +158,22 @@ type multiplier struct{ matmul.Peak }
 // Do runs one thread's rounds.
 func (m *multiplier) Do(_, _ int) { m.Run(peakRounds) }
 
-// reader reads as many bytes as a layer has, from as many copies.
+// reader reads from each layer in turn as many bytes as its codes and scales take.
 type reader struct {
-	data                []byte
-	start, size, shares int
-	way                 matmul.Way
-}
-
-func (o *operands) newReader(size, copies, threads int) *reader {
-	size = shapes.CeilDiv(size, 256) * 256
-	data := grow(&o.dense, size*copies)
-	for i := 0; i < len(data); i += 4096 {
-		data[i] = 1 // untouched pages would all be the same page of zeros
-	}
-	return &reader{data: data, size: size, shares: threads}
+	layers *Layers
+	shares int
+	data   []byte
+	way    matmul.Way
 }
 
 func (r *reader) next(way matmul.Way) {
-	if r.start += r.size; r.start == len(r.data) {
-		r.start = 0
-	}
-	r.way = way
+	packed := matmul.PackedOf(r.layers.Next())
+	r.data, r.way = packed[:min(r.layers.Bytes, len(packed))], way
 	parallel.Run(r, r.shares, r.shares)
 }
 
 // Do reads one thread's share.
 func (r *reader) Do(_, share int) {
-	length := r.size / r.shares &^ 255
-	matmul.Read(r.data[r.start+share*length:][:length], r.way)
+	length := len(r.data) / r.shares &^ 255
+	matmul.Read(r.data[share*length:][:length], r.way)
 }
