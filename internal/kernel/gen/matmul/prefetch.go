@@ -31,18 +31,18 @@ type inCache struct{}
 func (inCache) header()   {}
 func (inCache) steps(int) {}
 
-// inOrder fetches each line a page ahead, and now and then one that is far enough
-// ahead to hide the walk of the page table. On Zen 5 those few raised the speed from
-// memory by a third, to that of huge pages.
+// inOrder fetches each line two pages ahead, and now and then one far enough ahead
+// to hide the walk of the page table. From memory, Zen 5 was a third faster with this
+// than with acrossPages, and huge pages then gained nothing more.
 type inOrder struct{ f *frame }
 
-const farAhead = 8 * page
+const nearAhead, farAhead = 2 * page, 8 * page
 
 func (o inOrder) header() {
-	asm.PREFETCHT0(at(o.f.header, page))
+	asm.PREFETCHT0(at(o.f.header, nearAhead))
 	o.f.ifWideHeader(func() {
 		for line := 1; line < 5; line++ {
-			asm.PREFETCHT0(at(o.f.header, page+line*cacheLine))
+			asm.PREFETCHT0(at(o.f.header, nearAhead+line*cacheLine))
 		}
 	})
 }
@@ -51,7 +51,7 @@ func (o inOrder) steps(bytes int) { fetchAhead(o.f.w, bytes) }
 
 func fetchAhead(from gp, bytes int) {
 	for offset := 0; offset < bytes; offset += cacheLine {
-		asm.PREFETCHT0(at(from, page+offset))
+		asm.PREFETCHT0(at(from, nearAhead+offset))
 	}
 	asm.PREFETCHT1(at(from, farAhead))
 }
