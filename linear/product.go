@@ -26,7 +26,7 @@ const (
 	// for the microsecond it takes to hand some to a polling thread.
 	bytesPerThread = 128 << 10
 	// tasksPerThread lets the others make up for a thread that is slow.
-	tasksPerThread = 8
+	tasksPerThread = 4
 )
 
 // product is the state of one multiplication. How it cuts the rows depends on
