@@ -7235,14 +7235,14 @@ TEXT ·quantizeAVX2(SB), $0-88
 	VBROADCASTSS floor+80(FP), Y4
 	MOVQ         stats_len+32(FP), SI
 
-group1:
+group2:
 	MOVQ   CX, DI
 	VXORPS X5, X5, X5
 	MOVQ   cols+72(FP), R8
 	SUBQ   $0x20, R8
-	JL     skip2
+	JL     skip3
 
-long3:
+long4:
 	VPAND   (DI), Y8, Y0
 	VPAND   32(DI), Y8, Y1
 	VPAND   64(DI), Y8, Y2
@@ -7253,22 +7253,22 @@ long3:
 	VPMAXUD Y0, Y5, Y5
 	ADDQ    $0x00000080, DI
 	SUBQ    $0x20, R8
-	JGE     long3
+	JGE     long4
 
-skip2:
+skip3:
 	ADDQ $0x20, R8
-	JE   skip4
+	JE   skip5
 
-short5:
+short6:
 	VPAND   (DI), Y8, Y0
 	VPAND   32(DI), Y8, Y1
 	VPMAXUD Y1, Y0, Y0
 	VPMAXUD Y0, Y5, Y5
 	ADDQ    $0x40, DI
 	SUBQ    $0x10, R8
-	JG      short5
+	JG      short6
 
-skip4:
+skip5:
 	VEXTRACTI128 $0x01, Y5, X0
 	VPMAXUD      X0, X5, X5
 	VPSHUFD      $0x4e, X5, X0
@@ -7286,9 +7286,9 @@ skip4:
 	VXORPS       X7, X7, X7
 	MOVQ         cols+72(FP), DI
 	SUBQ         $0x20, DI
-	JL           skip6
+	JL           skip7
 
-long7:
+long8:
 	PREFETCHT0 (CX)(DX*1)
 	PREFETCHT0 64(CX)(DX*1)
 	VMULPS     (CX), Y6, Y0
@@ -7310,13 +7310,13 @@ long7:
 	ADDQ       $0x00000080, CX
 	ADDQ       $0x20, AX
 	SUBQ       $0x20, DI
-	JGE        long7
+	JGE        long8
 
-skip6:
+skip7:
 	ADDQ $0x20, DI
-	JE   skip8
+	JE   skip9
 
-short9:
+short10:
 	PREFETCHT0 (CX)(DX*1)
 	VMULPS     (CX), Y6, Y0
 	VCVTPS2DQ  Y0, Y0
@@ -7331,9 +7331,9 @@ short9:
 	ADDQ       $0x40, CX
 	ADDQ       $0x10, AX
 	SUBQ       $0x10, DI
-	JG         short9
+	JG         short10
 
-skip8:
+skip9:
 	VEXTRACTI128 $0x01, Y7, X0
 	VPADDD       X0, X7, X7
 	VPSHUFD      $0x4e, X7, X0
@@ -7346,7 +7346,7 @@ skip8:
 	MOVL         DI, 4(BX)
 	ADDQ         $0x08, BX
 	SUBQ         $0x01, SI
-	JG           group1
+	JG           group2
 	VZEROUPPER
 	RET
 
@@ -7388,14 +7388,14 @@ TEXT ·quantizeBF16AVX2(SB), $0-88
 	VBROADCASTSS floor+80(FP), Y4
 	MOVQ         stats_len+32(FP), SI
 
-group1:
+group2:
 	MOVQ   CX, DI
 	VXORPS X5, X5, X5
 	MOVQ   cols+72(FP), R8
 	SUBQ   $0x40, R8
-	JL     skip2
+	JL     skip3
 
-long3:
+long4:
 	VPAND   (DI), Y8, Y0
 	VPAND   32(DI), Y8, Y1
 	VPAND   64(DI), Y8, Y2
@@ -7406,20 +7406,20 @@ long3:
 	VPMAXUW Y0, Y5, Y5
 	ADDQ    $0x00000080, DI
 	SUBQ    $0x40, R8
-	JGE     long3
+	JGE     long4
 
-skip2:
+skip3:
 	ADDQ $0x40, R8
-	JE   skip4
+	JE   skip5
 
-short5:
+short6:
 	VPAND   (DI), Y8, Y0
 	VPMAXUW Y0, Y5, Y5
 	ADDQ    $0x20, DI
 	SUBQ    $0x10, R8
-	JG      short5
+	JG      short6
 
-skip4:
+skip5:
 	VEXTRACTI128 $0x01, Y5, X0
 	VPMAXUW      X0, X5, X5
 	VPSHUFD      $0x4e, X5, X0
@@ -7440,9 +7440,9 @@ skip4:
 	VXORPS       X7, X7, X7
 	MOVQ         cols+72(FP), DI
 	SUBQ         $0x20, DI
-	JL           skip6
+	JL           skip7
 
-long7:
+long8:
 	PREFETCHT0 (CX)(DX*1)
 	VPMOVZXWD  (CX), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -7471,13 +7471,13 @@ long7:
 	ADDQ       $0x40, CX
 	ADDQ       $0x20, AX
 	SUBQ       $0x20, DI
-	JGE        long7
+	JGE        long8
 
-skip6:
+skip7:
 	ADDQ $0x20, DI
-	JE   skip8
+	JE   skip9
 
-short9:
+short10:
 	PREFETCHT0 (CX)(DX*1)
 	VPMOVZXWD  (CX), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -7496,9 +7496,9 @@ short9:
 	ADDQ       $0x20, CX
 	ADDQ       $0x10, AX
 	SUBQ       $0x10, DI
-	JG         short9
+	JG         short10
 
-skip8:
+skip9:
 	VEXTRACTI128 $0x01, Y7, X0
 	VPADDD       X0, X7, X7
 	VPSHUFD      $0x4e, X7, X0
@@ -7511,7 +7511,7 @@ skip8:
 	MOVL         DI, 4(BX)
 	ADDQ         $0x08, BX
 	SUBQ         $0x01, SI
-	JG           group1
+	JG           group2
 	VZEROUPPER
 	RET
 

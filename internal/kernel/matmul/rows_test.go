@@ -21,8 +21,8 @@ func TestQuantizeMatchesItsTwin(t *testing.T) {
 	fence := newFence(t)
 	isatest.Each(t, func(t *testing.T) {
 		rng := rand.New(rand.NewPCG(1, 1))
-		for cols := Unit; cols <= 10*Unit; cols += Unit {
-			groups := len(hardValues) + 3
+		for i := range 20 {
+			cols, groups := (1+i/2)*Unit, 16+i%2*19 // one batch of short groups, or two and a rest
 			x := randomFloats(rng, groups*cols)
 			for g, v := range hardValues {
 				x[g*cols+rng.IntN(cols)] = v

@@ -67,7 +67,13 @@ func quantize(m machine, size int) {
 	one, limit := q.holding(q.splatFloat(1)), q.holding(q.splatFloat(127))
 	order := q.holding(q.constant(func(lane int) int { return lane%(q.lanes/4)*4 + lane/(q.lanes/4) }))
 	asm.VBROADCASTSS(argument("floor"), floor)
-	repeat("group", length("stats"), 1, func() {
+	groups, done := length("stats"), label("done")
+	if q.wide {
+		b := batcher{&q, stats, floor, one, limit, q.vecs(7)}
+		b.batches(groups, 16, done)
+		b.batches(groups, 32, done)
+	}
+	repeat("group", groups, 1, func() {
 		q.largestMagnitude(largest, magnitude)
 		a, scale, nan := xmm(largest), xmm(q.values[0]), xmm(q.values[1])
 		asm.VPMAXUD(xmm(floor), a, a)
@@ -88,6 +94,7 @@ func quantize(m machine, size int) {
 		asm.MOVL(start, at(stats, 4))
 		asm.ADDQ(imm(statBytes), stats)
 	})
+	place(done)
 }
 
 // overGroup covers a group's columns with long turns, and then with Units.
@@ -127,6 +134,16 @@ func (q *quantizer) largestMagnitude(largest, magnitude vec) {
 	}
 }
 
+// widened returns a vector of x from a column on as float32, in spare if it was not.
+func (q *quantizer) widened(col int, spare vec) op {
+	if q.size == 4 {
+		return at(q.x, 4*col)
+	}
+	asm.VPMOVZXWD(at(q.x, 2*col), spare)
+	asm.VPSLLD(imm(16), spare, spare)
+	return spare
+}
+
 // round stores the next codes and adds them to sum.
 func (q *quantizer) round(cols int, factor, sum, order vec) {
 	v := q.values[:cols/q.lanes]
@@ -134,13 +151,7 @@ func (q *quantizer) round(cols int, factor, sum, order vec) {
 		asm.PREFETCHT0(at(q.x, offset).Idx(q.ahead, 1))
 	}
 	for i := range v {
-		value := op(at(q.x, i*q.lanes*q.size))
-		if q.size == 2 {
-			asm.VPMOVZXWD(value, v[i])
-			asm.VPSLLD(imm(16), v[i], v[i])
-			value = v[i]
-		}
-		asm.VMULPS(value, factor, v[i])
+		asm.VMULPS(q.widened(i*q.lanes, v[i]), factor, v[i])
 		asm.VCVTPS2DQ(v[i], v[i])
 	}
 	if len(v) == 1 {
