@@ -23,7 +23,7 @@ func (j *job) dequantize() {
 	if spec.PerTensor() {
 		w := j.workers[0]
 		j.allTame = w.loadPatch(j, 0, 1)
-		j.factor[0], j.zero[0] = w.factors[0], w.zeros[0]
+		j.factor[0], j.zero[0], j.noTiny = w.factors[0], w.zeros[0], w.noTiny(1)
 		j.grid = j.stripGrid()
 		j.each(j.grid.tasks(), (*worker).dequantizeUniformTask)
 		return
@@ -43,12 +43,23 @@ func (w *worker) loadPatch(j *job, first, blocks int) bool {
 	return factors.Below(kernel.DecodeLimit)
 }
 
+// noTiny returns kernel.Run.NoTiny for the loaded factors.
+func (w *worker) noTiny(blocks int) bool {
+	if !w.decoder.GainsByNoTiny() {
+		return false
+	}
+	inverses := kernel.Lanes(w.spare[:blocks])
+	inverses.ConstDiv(1, w.factors[:blocks])
+	return inverses.Below(kernel.DecodeLimit)
+}
+
 func (w *worker) dequantizeTask(j *job, task int) {
 	g := &j.grid
 	g.patchesOf(task, func(p patch) {
 		tame := w.loadPatch(j, p.first, p.blocks)
+		noTiny := w.noTiny(p.blocks)
 		g.bands(&p, func(row0, row1, lane int) {
-			w.run = kernel.Run{Factors: w.factors[lane : lane+p.perRow], Span: g.BlockCols, Ahead: codesAhead}
+			w.run = kernel.Run{Factors: w.factors[lane : lane+p.perRow], Span: g.BlockCols, Ahead: codesAhead, NoTiny: noTiny}
 			if j.decoding.ZeroPoint {
 				w.run.Zeros = w.zeros[lane : lane+p.perRow]
 			}
@@ -62,7 +73,7 @@ func (w *worker) dequantizeTask(j *job, task int) {
 
 func (w *worker) dequantizeUniformTask(j *job, task int) {
 	j.grid.patchesOf(task, func(p patch) {
-		w.run = kernel.Run{Factors: j.factor[:], Zeros: j.zero[:], Span: j.grid.Cols, Ahead: codesAhead}
+		w.run = kernel.Run{Factors: j.factor[:], Zeros: j.zero[:], Span: j.grid.Cols, Ahead: codesAhead, NoTiny: j.noTiny}
 		w.decodeRows(j, &p, p.row0, p.row1, j.allTame)
 	})
 }

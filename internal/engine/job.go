@@ -39,6 +39,7 @@ type call struct {
 	// Under one scale for the whole tensor:
 	factor, zero [1]float32
 	allTame      bool // no strip needs checking
+	noTiny       bool // as in kernel.Run
 }
 
 // worker is one goroutine's scratch memory and findings.

@@ -14,3 +14,6 @@ func supported() []Level {
 	}
 	return []Level{Generic, AVX2, AVX512}
 }
+
+// HasBF16 reports whether the AVX512 level may use the BF16 extension.
+func HasBF16() bool { return cpu.X86.HasAVX512BF16 }

@@ -1583,15 +1583,18 @@ GLOBL packOrder<>(SB), RODATA|NOPTR, $32
 
 // func encodeF32ToFloat8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeF32ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS x7f800000_1<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
 	VBROADCASTSS encodeArgs_lift+0(AX), Y2
@@ -1601,37 +1604,35 @@ TEXT ·encodeF32ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	PREFETCHT0   64(CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (CX), Y9
 	VMOVUPS      32(CX), Y10
 	VMOVUPS      64(CX), Y11
 	VMOVUPS      96(CX), Y12
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y13, Y11, Y11
 	VMULPS       Y13, Y12, Y12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -1662,14 +1663,14 @@ back:
 	VPACKUSWB    Y5, Y4, Y4
 	VBROADCASTSS encodeArgs_high+0(AX), Y5
 	VPMINUB      Y5, Y4, Y4
-	TESTL        $0x00000040, R8
+	TESTL        $0x00000040, R9
 	JNZ          narrowSign
 
 after_narrowSign:
 	VORPS   Y8, Y4, Y4
 	VMOVUPS packOrder<>+0(SB), Y5
 	VPERMD  Y4, Y5, Y4
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y4, (DX)
 
@@ -1685,7 +1686,7 @@ next:
 	VPACKSSDW Y12, Y11, Y13
 	VPACKSSWB Y13, Y8, Y8
 	VANDPS    x80808080_8<>+0(SB), Y8, Y8
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -1695,13 +1696,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y13
 	VDIVPS       Y13, Y9, Y9
 	VDIVPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VDIVPS       Y13, Y11, Y11
 	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y13, Y13, Y13
 	VADDPS Y13, Y9, Y9
@@ -1746,7 +1747,7 @@ GLOBL x80808080_8<>(SB), RODATA|NOPTR, $32
 
 // func encodeF32ToFloat8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeF32ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -1764,7 +1765,6 @@ TEXT ·encodeF32ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -1775,14 +1775,10 @@ front:
 	VMOVUPS    96(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y13
-	VMULPS     Y13, Y9, Y9
-	VMOVUPS    32(BX)(R9*4), Y13
-	VMULPS     Y13, Y10, Y10
-	VMOVUPS    64(BX)(R9*4), Y13
-	VMULPS     Y13, Y11, Y11
-	VMOVUPS    96(BX)(R9*4), Y13
-	VMULPS     Y13, Y12, Y12
+	VMULPS     (BX)(R9*4), Y9, Y9
+	VMULPS     32(BX)(R9*4), Y10, Y10
+	VMULPS     64(BX)(R9*4), Y11, Y11
+	VMULPS     96(BX)(R9*4), Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -1791,7 +1787,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -1852,15 +1848,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y13
-	VDIVPS  Y13, Y9, Y9
-	VMOVUPS 32(BX)(R9*4), Y13
-	VDIVPS  Y13, Y10, Y10
-	VMOVUPS 64(BX)(R9*4), Y13
-	VDIVPS  Y13, Y11, Y11
-	VMOVUPS 96(BX)(R9*4), Y13
-	VDIVPS  Y13, Y12, Y12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y9, Y9
+	VDIVPS 32(BX)(R9*4), Y10, Y10
+	VDIVPS 64(BX)(R9*4), Y11, Y11
+	VDIVPS 96(BX)(R9*4), Y12, Y12
+	JMP    after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
@@ -1888,15 +1880,18 @@ stream:
 
 // func encodeF32ToFloat4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeF32ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS x7f800000_1<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
 	VBROADCASTSS encodeArgs_lift+0(AX), Y2
@@ -1906,37 +1901,35 @@ TEXT ·encodeF32ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	PREFETCHT0   64(CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (CX), Y9
 	VMOVUPS      32(CX), Y10
 	VMOVUPS      64(CX), Y11
 	VMOVUPS      96(CX), Y12
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y13, Y11, Y11
 	VMULPS       Y13, Y12, Y12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -1975,7 +1968,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
 	VEXTRACTF128 $0x01, Y4, X5
 	VPACKUSWB    X5, X4, X4
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X4, (DX)
 
@@ -1991,7 +1984,7 @@ next:
 	VPACKSSDW Y12, Y11, Y13
 	VPACKSSWB Y13, Y8, Y8
 	VANDPS    x80808080_8<>+0(SB), Y8, Y8
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -2001,13 +1994,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y13
 	VDIVPS       Y13, Y9, Y9
 	VDIVPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VDIVPS       Y13, Y11, Y11
 	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y13, Y13, Y13
 	VADDPS Y13, Y9, Y9
@@ -2034,7 +2027,7 @@ GLOBL x10011001_8<>(SB), RODATA|NOPTR, $32
 
 // func encodeF32ToFloat4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeF32ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2052,7 +2045,6 @@ TEXT ·encodeF32ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2063,14 +2055,10 @@ front:
 	VMOVUPS    96(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y13
-	VMULPS     Y13, Y9, Y9
-	VMOVUPS    32(BX)(R9*4), Y13
-	VMULPS     Y13, Y10, Y10
-	VMOVUPS    64(BX)(R9*4), Y13
-	VMULPS     Y13, Y11, Y11
-	VMOVUPS    96(BX)(R9*4), Y13
-	VMULPS     Y13, Y12, Y12
+	VMULPS     (BX)(R9*4), Y9, Y9
+	VMULPS     32(BX)(R9*4), Y10, Y10
+	VMULPS     64(BX)(R9*4), Y11, Y11
+	VMULPS     96(BX)(R9*4), Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2079,7 +2067,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2141,15 +2129,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y13
-	VDIVPS  Y13, Y9, Y9
-	VMOVUPS 32(BX)(R9*4), Y13
-	VDIVPS  Y13, Y10, Y10
-	VMOVUPS 64(BX)(R9*4), Y13
-	VDIVPS  Y13, Y11, Y11
-	VMOVUPS 96(BX)(R9*4), Y13
-	VDIVPS  Y13, Y12, Y12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y9, Y9
+	VDIVPS 32(BX)(R9*4), Y10, Y10
+	VDIVPS 64(BX)(R9*4), Y11, Y11
+	VDIVPS 96(BX)(R9*4), Y12, Y12
+	JMP    after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
@@ -2169,15 +2153,18 @@ stream:
 
 // func encodeF32ToInt8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+
-TEXT ·encodeF32ToInt8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -2185,37 +2172,35 @@ TEXT ·encodeF32ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	PREFETCHT0   64(CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (CX), Y7
 	VMOVUPS      32(CX), Y8
 	VMOVUPS      64(CX), Y9
 	VMOVUPS      96(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2227,7 +2212,7 @@ back:
 	VPADDB    Y2, Y3, Y3
 	VMOVUPS   packOrder<>+0(SB), Y4
 	VPERMD    Y3, Y4, Y3
-	TESTL     $0x00000002, R8
+	TESTL     $0x00000002, R9
 	JNZ       stream
 	VMOVUPS   Y3, (DX)
 
@@ -2239,7 +2224,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -2249,24 +2234,27 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -2282,7 +2270,7 @@ stream:
 
 // func encodeF32ToInt8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+
-TEXT ·encodeF32ToInt8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2298,7 +2286,6 @@ TEXT ·encodeF32ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2309,14 +2296,10 @@ front:
 	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2325,7 +2308,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2356,28 +2339,23 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VADDPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VADDPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VADDPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VADDPS  Y11, Y10, Y10
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Y7, Y7
+	VADDPS 32(BX)(R10*4), Y8, Y8
+	VADDPS 64(BX)(R10*4), Y9, Y9
+	VADDPS 96(BX)(R10*4), Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
@@ -2396,15 +2374,18 @@ stream:
 
 // func encodeF32ToInt4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+
-TEXT ·encodeF32ToInt4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -2412,37 +2393,35 @@ TEXT ·encodeF32ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	PREFETCHT0   64(CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (CX), Y7
 	VMOVUPS      32(CX), Y8
 	VMOVUPS      64(CX), Y9
 	VMOVUPS      96(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2457,7 +2436,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
 	VEXTRACTF128 $0x01, Y3, X4
 	VPACKUSWB    X4, X3, X3
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X3, (DX)
 
@@ -2469,7 +2448,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -2479,24 +2458,27 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -2512,7 +2494,7 @@ stream:
 
 // func encodeF32ToInt4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+
-TEXT ·encodeF32ToInt4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2528,7 +2510,6 @@ TEXT ·encodeF32ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2539,14 +2520,10 @@ front:
 	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2555,7 +2532,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2589,28 +2566,23 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VADDPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VADDPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VADDPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VADDPS  Y11, Y10, Y10
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Y7, Y7
+	VADDPS 32(BX)(R10*4), Y8, Y8
+	VADDPS 64(BX)(R10*4), Y9, Y9
+	VADDPS 96(BX)(R10*4), Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
@@ -2629,15 +2601,18 @@ stream:
 
 // func encodeF32ToInt2BlockAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+, SSE2
-TEXT ·encodeF32ToInt2BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt2BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -2645,37 +2620,35 @@ TEXT ·encodeF32ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	PREFETCHT0   64(CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (CX), Y7
 	VMOVUPS      32(CX), Y8
 	VMOVUPS      64(CX), Y9
 	VMOVUPS      96(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2693,7 +2666,7 @@ back:
 	VPACKUSDW    X4, X3, X3
 	VPACKUSWB    X3, X3, X3
 	VMOVQ        X3, R11
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	MOVQ         R11, (DX)
 
@@ -2705,7 +2678,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -2715,24 +2688,27 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
 
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -2768,7 +2744,7 @@ GLOBL x00100001_8<>(SB), RODATA|NOPTR, $32
 
 // func encodeF32ToInt2ElementAVX2(args *byte)
 // Requires: AVX, AVX2, MMX+, SSE2
-TEXT ·encodeF32ToInt2ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt2ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2784,7 +2760,6 @@ TEXT ·encodeF32ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2795,14 +2770,10 @@ front:
 	VMOVUPS    96(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2811,7 +2782,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2828,10 +2799,10 @@ back:
 	VEXTRACTF128 $0x01, Y3, X4
 	VPACKUSDW    X4, X3, X3
 	VPACKUSWB    X3, X3, X3
-	VMOVQ        X3, R11
+	VMOVQ        X3, R10
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R11, (DX)
+	MOVQ         R10, (DX)
 
 after_stream:
 	ADDQ $0x00000008, DX
@@ -2848,28 +2819,23 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VADDPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VADDPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VADDPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VADDPS  Y11, Y10, Y10
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Y7, Y7
+	VADDPS 32(BX)(R10*4), Y8, Y8
+	VADDPS 64(BX)(R10*4), Y9, Y9
+	VADDPS 96(BX)(R10*4), Y10, Y10
 
 no_zeroPoint:
 	TESTL    $0x00000020, R8
@@ -2883,20 +2849,23 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R11, (DX)
+	MOVNTIQ R10, (DX)
 	JMP     after_stream
 
 // func encodeF16ToFloat8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·encodeF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS x7f800000_1<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
 	VBROADCASTSS encodeArgs_lift+0(AX), Y2
@@ -2906,36 +2875,34 @@ TEXT ·encodeF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VCVTPH2PS    (CX), Y9
 	VCVTPH2PS    16(CX), Y10
 	VCVTPH2PS    32(CX), Y11
 	VCVTPH2PS    48(CX), Y12
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y13, Y11, Y11
 	VMULPS       Y13, Y12, Y12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -2966,14 +2933,14 @@ back:
 	VPACKUSWB    Y5, Y4, Y4
 	VBROADCASTSS encodeArgs_high+0(AX), Y5
 	VPMINUB      Y5, Y4, Y4
-	TESTL        $0x00000040, R8
+	TESTL        $0x00000040, R9
 	JNZ          narrowSign
 
 after_narrowSign:
 	VORPS   Y8, Y4, Y4
 	VMOVUPS packOrder<>+0(SB), Y5
 	VPERMD  Y4, Y5, Y4
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y4, (DX)
 
@@ -2989,7 +2956,7 @@ next:
 	VPACKSSDW Y12, Y11, Y13
 	VPACKSSWB Y13, Y8, Y8
 	VANDPS    x80808080_8<>+0(SB), Y8, Y8
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -2999,13 +2966,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y13
 	VDIVPS       Y13, Y9, Y9
 	VDIVPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VDIVPS       Y13, Y11, Y11
 	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R9
 	JZ        no_round
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
@@ -3017,7 +2984,7 @@ adjust:
 	VCVTPH2PS X12, Y12
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y13, Y13, Y13
 	VADDPS Y13, Y9, Y9
@@ -3042,7 +3009,7 @@ stream:
 
 // func encodeF16ToFloat8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·encodeF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3060,7 +3027,6 @@ TEXT ·encodeF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3070,14 +3036,10 @@ front:
 	VCVTPH2PS  48(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y13
-	VMULPS     Y13, Y9, Y9
-	VMOVUPS    32(BX)(R9*4), Y13
-	VMULPS     Y13, Y10, Y10
-	VMOVUPS    64(BX)(R9*4), Y13
-	VMULPS     Y13, Y11, Y11
-	VMOVUPS    96(BX)(R9*4), Y13
-	VMULPS     Y13, Y12, Y12
+	VMULPS     (BX)(R9*4), Y9, Y9
+	VMULPS     32(BX)(R9*4), Y10, Y10
+	VMULPS     64(BX)(R9*4), Y11, Y11
+	VMULPS     96(BX)(R9*4), Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3086,7 +3048,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3147,15 +3109,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y13
-	VDIVPS  Y13, Y9, Y9
-	VMOVUPS 32(BX)(R9*4), Y13
-	VDIVPS  Y13, Y10, Y10
-	VMOVUPS 64(BX)(R9*4), Y13
-	VDIVPS  Y13, Y11, Y11
-	VMOVUPS 96(BX)(R9*4), Y13
-	VDIVPS  Y13, Y12, Y12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y9, Y9
+	VDIVPS 32(BX)(R9*4), Y10, Y10
+	VDIVPS 64(BX)(R9*4), Y11, Y11
+	VDIVPS 96(BX)(R9*4), Y12, Y12
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -3195,15 +3153,18 @@ stream:
 
 // func encodeF16ToFloat4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·encodeF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS x7f800000_1<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y1
 	VBROADCASTSS encodeArgs_lift+0(AX), Y2
@@ -3213,36 +3174,34 @@ TEXT ·encodeF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VCVTPH2PS    (CX), Y9
 	VCVTPH2PS    16(CX), Y10
 	VCVTPH2PS    32(CX), Y11
 	VCVTPH2PS    48(CX), Y12
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y13, Y11, Y11
 	VMULPS       Y13, Y12, Y12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3281,7 +3240,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
 	VEXTRACTF128 $0x01, Y4, X5
 	VPACKUSWB    X5, X4, X4
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X4, (DX)
 
@@ -3297,7 +3256,7 @@ next:
 	VPACKSSDW Y12, Y11, Y13
 	VPACKSSWB Y13, Y8, Y8
 	VANDPS    x80808080_8<>+0(SB), Y8, Y8
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -3307,13 +3266,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y13
 	VDIVPS       Y13, Y9, Y9
 	VDIVPS       Y13, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VDIVPS       Y13, Y11, Y11
 	VDIVPS       Y13, Y12, Y12
 	JMP          after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R9
 	JZ        no_round
 	VCVTPS2PH $0x00, Y9, X9
 	VCVTPH2PS X9, Y9
@@ -3325,7 +3284,7 @@ adjust:
 	VCVTPH2PS X12, Y12
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y13, Y13, Y13
 	VADDPS Y13, Y9, Y9
@@ -3342,7 +3301,7 @@ stream:
 
 // func encodeF16ToFloat4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·encodeF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3360,7 +3319,6 @@ TEXT ·encodeF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3370,14 +3328,10 @@ front:
 	VCVTPH2PS  48(CX), Y12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y13
-	VMULPS     Y13, Y9, Y9
-	VMOVUPS    32(BX)(R9*4), Y13
-	VMULPS     Y13, Y10, Y10
-	VMOVUPS    64(BX)(R9*4), Y13
-	VMULPS     Y13, Y11, Y11
-	VMOVUPS    96(BX)(R9*4), Y13
-	VMULPS     Y13, Y12, Y12
+	VMULPS     (BX)(R9*4), Y9, Y9
+	VMULPS     32(BX)(R9*4), Y10, Y10
+	VMULPS     64(BX)(R9*4), Y11, Y11
+	VMULPS     96(BX)(R9*4), Y12, Y12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3386,7 +3340,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3448,15 +3402,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y13
-	VDIVPS  Y13, Y9, Y9
-	VMOVUPS 32(BX)(R9*4), Y13
-	VDIVPS  Y13, Y10, Y10
-	VMOVUPS 64(BX)(R9*4), Y13
-	VDIVPS  Y13, Y11, Y11
-	VMOVUPS 96(BX)(R9*4), Y13
-	VDIVPS  Y13, Y12, Y12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y9, Y9
+	VDIVPS 32(BX)(R9*4), Y10, Y10
+	VDIVPS 64(BX)(R9*4), Y11, Y11
+	VDIVPS 96(BX)(R9*4), Y12, Y12
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -3488,15 +3438,18 @@ stream:
 
 // func encodeF16ToInt8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·encodeF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -3504,36 +3457,34 @@ TEXT ·encodeF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VCVTPH2PS    (CX), Y7
 	VCVTPH2PS    16(CX), Y8
 	VCVTPH2PS    32(CX), Y9
 	VCVTPH2PS    48(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3545,7 +3496,7 @@ back:
 	VPADDB    Y2, Y3, Y3
 	VMOVUPS   packOrder<>+0(SB), Y4
 	VPERMD    Y3, Y4, Y3
-	TESTL     $0x00000002, R8
+	TESTL     $0x00000002, R9
 	JNZ       stream
 	VMOVUPS   Y3, (DX)
 
@@ -3557,7 +3508,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -3567,13 +3518,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R9
 	JZ        no_round
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
@@ -3585,16 +3536,19 @@ adjust:
 	VCVTPH2PS X10, Y10
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
@@ -3607,7 +3561,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -3623,7 +3577,7 @@ stream:
 
 // func encodeF16ToInt8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·encodeF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3639,7 +3593,6 @@ TEXT ·encodeF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3649,14 +3602,10 @@ front:
 	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3665,7 +3614,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3696,15 +3645,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -3721,15 +3666,14 @@ adjust:
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Y11
-	VADDPS    Y11, Y7, Y7
-	VMOVUPS   32(R11)(R9*4), Y11
-	VADDPS    Y11, Y8, Y8
-	VMOVUPS   64(R11)(R9*4), Y11
-	VADDPS    Y11, Y9, Y9
-	VMOVUPS   96(R11)(R9*4), Y11
-	VADDPS    Y11, Y10, Y10
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Y7, Y7
+	VADDPS    32(BX)(R10*4), Y8, Y8
+	VADDPS    64(BX)(R10*4), Y9, Y9
+	VADDPS    96(BX)(R10*4), Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
 	VCVTPS2PH $0x00, Y7, X7
@@ -3759,15 +3703,18 @@ stream:
 
 // func encodeF16ToInt4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·encodeF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -3775,36 +3722,34 @@ TEXT ·encodeF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VCVTPH2PS    (CX), Y7
 	VCVTPH2PS    16(CX), Y8
 	VCVTPH2PS    32(CX), Y9
 	VCVTPH2PS    48(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3819,7 +3764,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y3, Y3
 	VEXTRACTF128 $0x01, Y3, X4
 	VPACKUSWB    X4, X3, X3
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X3, (DX)
 
@@ -3831,7 +3776,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -3841,13 +3786,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R9
 	JZ        no_round
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
@@ -3859,16 +3804,19 @@ adjust:
 	VCVTPH2PS X10, Y10
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
@@ -3881,7 +3829,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -3897,7 +3845,7 @@ stream:
 
 // func encodeF16ToInt4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·encodeF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3913,7 +3861,6 @@ TEXT ·encodeF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3923,14 +3870,10 @@ front:
 	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3939,7 +3882,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3973,15 +3916,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -3998,15 +3937,14 @@ adjust:
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Y11
-	VADDPS    Y11, Y7, Y7
-	VMOVUPS   32(R11)(R9*4), Y11
-	VADDPS    Y11, Y8, Y8
-	VMOVUPS   64(R11)(R9*4), Y11
-	VADDPS    Y11, Y9, Y9
-	VMOVUPS   96(R11)(R9*4), Y11
-	VADDPS    Y11, Y10, Y10
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Y7, Y7
+	VADDPS    32(BX)(R10*4), Y8, Y8
+	VADDPS    64(BX)(R10*4), Y9, Y9
+	VADDPS    96(BX)(R10*4), Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
 	VCVTPS2PH $0x00, Y7, X7
@@ -4036,15 +3974,18 @@ stream:
 
 // func encodeF16ToInt2BlockAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+, SSE2
-TEXT ·encodeF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt2BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS encodeArgs_low+0(AX), Y0
 	VBROADCASTSS encodeArgs_high+0(AX), Y1
 	VBROADCASTSS encodeArgs_offset+0(AX), Y2
@@ -4052,36 +3993,34 @@ TEXT ·encodeF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (CX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VCVTPH2PS    (CX), Y7
 	VCVTPH2PS    16(CX), Y8
 	VCVTPH2PS    32(CX), Y9
 	VCVTPH2PS    48(CX), Y10
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4099,7 +4038,7 @@ back:
 	VPACKUSDW    X4, X3, X3
 	VPACKUSWB    X3, X3, X3
 	VMOVQ        X3, R11
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	MOVQ         R11, (DX)
 
@@ -4111,7 +4050,7 @@ next:
 	VCVTPS2DQ Y8, Y4
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -4121,13 +4060,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R9
 	JZ        no_round
 	VCVTPS2PH $0x00, Y7, X7
 	VCVTPH2PS X7, Y7
@@ -4139,16 +4078,19 @@ adjust:
 	VCVTPH2PS X10, Y10
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VADDPS       Y11, Y7, Y7
 	VADDPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VADDPS       Y11, Y9, Y9
 	VADDPS       Y11, Y10, Y10
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VCVTPS2PH    $0x00, Y7, X7
 	VCVTPH2PS    X7, Y7
@@ -4161,7 +4103,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y7, Y7
 	VROUNDPS $0x0b, Y8, Y8
@@ -4177,7 +4119,7 @@ stream:
 
 // func encodeF16ToInt2ElementAVX2(args *byte)
 // Requires: AVX, AVX2, F16C, MMX+, SSE2
-TEXT ·encodeF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt2ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4193,7 +4135,6 @@ TEXT ·encodeF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y4, Y4, Y4
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -4203,14 +4144,10 @@ front:
 	VCVTPH2PS  48(CX), Y10
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Y11
-	VMULPS     Y11, Y7, Y7
-	VMOVUPS    32(BX)(R9*4), Y11
-	VMULPS     Y11, Y8, Y8
-	VMOVUPS    64(BX)(R9*4), Y11
-	VMULPS     Y11, Y9, Y9
-	VMOVUPS    96(BX)(R9*4), Y11
-	VMULPS     Y11, Y10, Y10
+	VMULPS     (BX)(R9*4), Y7, Y7
+	VMULPS     32(BX)(R9*4), Y8, Y8
+	VMULPS     64(BX)(R9*4), Y9, Y9
+	VMULPS     96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4219,7 +4156,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4236,10 +4173,10 @@ back:
 	VEXTRACTF128 $0x01, Y3, X4
 	VPACKUSDW    X4, X3, X3
 	VPACKUSWB    X3, X3, X3
-	VMOVQ        X3, R11
+	VMOVQ        X3, R10
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R11, (DX)
+	MOVQ         R10, (DX)
 
 after_stream:
 	ADDQ $0x00000008, DX
@@ -4256,15 +4193,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -4281,15 +4214,14 @@ adjust:
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Y11
-	VADDPS    Y11, Y7, Y7
-	VMOVUPS   32(R11)(R9*4), Y11
-	VADDPS    Y11, Y8, Y8
-	VMOVUPS   64(R11)(R9*4), Y11
-	VADDPS    Y11, Y9, Y9
-	VMOVUPS   96(R11)(R9*4), Y11
-	VADDPS    Y11, Y10, Y10
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Y7, Y7
+	VADDPS    32(BX)(R10*4), Y8, Y8
+	VADDPS    64(BX)(R10*4), Y9, Y9
+	VADDPS    96(BX)(R10*4), Y10, Y10
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
 	VCVTPS2PH $0x00, Y7, X7
@@ -4314,20 +4246,23 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R11, (DX)
+	MOVNTIQ R10, (DX)
 	JMP     after_stream
 
 // func encodeBF16ToFloat8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToFloat8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VMOVUPS      widenOrder<>+0(SB), Y0
 	VBROADCASTSS x7f800000_1<>+0(SB), Y1
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
@@ -4338,16 +4273,14 @@ TEXT ·encodeBF16ToFloat8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	VXORPS       Y9, Y9, Y9
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R11
+	PREFETCHT0     (CX)(DI*1)
+	MOVQ           R10, R11
 	SHRQ           $0x20, R11
-	ADDQ           runArgs_step+0(AX), R9
-	MOVQ           R9, R12
-	SHRQ           $0x20, R12
-	ADDQ           runArgs_step+0(AX), R9
+	ADDQ           (SP), R10
 	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
 	VBROADCASTF128 16(CX), Y11
@@ -4356,22 +4289,22 @@ front:
 	VPSHUFB        Y0, Y12, Y12
 	VBROADCASTF128 48(CX), Y13
 	VPSHUFB        Y0, Y13, Y13
-	TESTL          $0x00000001, R8
+	TESTL          $0x00000001, R9
 	JNZ            divide
 	VBROADCASTSS   (BX)(R11*4), Y14
 	VMULPS         Y14, Y10, Y10
 	VMULPS         Y14, Y11, Y11
-	VBROADCASTSS   (BX)(R12*4), Y14
+	VBROADCASTSS   (SI)(R11*4), Y14
 	VMULPS         Y14, Y12, Y12
 	VMULPS         Y14, Y13, Y13
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4402,14 +4335,14 @@ back:
 	VPACKUSWB    Y6, Y5, Y5
 	VBROADCASTSS encodeArgs_high+0(AX), Y6
 	VPMINUB      Y6, Y5, Y5
-	TESTL        $0x00000040, R8
+	TESTL        $0x00000040, R9
 	JNZ          narrowSign
 
 after_narrowSign:
 	VORPS   Y9, Y5, Y5
 	VMOVUPS packOrder<>+0(SB), Y6
 	VPERMD  Y5, Y6, Y5
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y5, (DX)
 
@@ -4425,7 +4358,7 @@ next:
 	VPACKSSDW Y13, Y12, Y14
 	VPACKSSWB Y14, Y9, Y9
 	VANDPS    x80808080_8<>+0(SB), Y9, Y9
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -4435,15 +4368,15 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y14
 	VDIVPS       Y14, Y10, Y10
 	VDIVPS       Y14, Y11, Y11
-	VBROADCASTSS (BX)(R12*4), Y14
+	VBROADCASTSS (SI)(R11*4), Y14
 	VDIVPS       Y14, Y12, Y12
 	VDIVPS       Y14, Y13, Y13
 	JMP          after_divide
 
 adjust:
-	TESTL       $0x00000008, R8
+	TESTL       $0x00000008, R9
 	JZ          no_round
-	TESTL       $0x00000010, R8
+	TESTL       $0x00000010, R9
 	JZ          no_flush
 	VXORPS      Y14, Y14, Y14
 	VMULPS      x37800000_8<>+0(SB), Y10, Y10
@@ -4472,7 +4405,7 @@ no_flush:
 	JMP          after_adjust
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y14, Y14, Y14
 	VADDPS Y14, Y10, Y10
@@ -4520,7 +4453,7 @@ GLOBL x47800000_1<>(SB), RODATA|NOPTR, $4
 
 // func encodeBF16ToFloat8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToFloat8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4539,7 +4472,6 @@ TEXT ·encodeBF16ToFloat8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	VXORPS       Y9, Y9, Y9
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0     (CX)(SI*1)
@@ -4553,14 +4485,10 @@ front:
 	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y14
-	VMULPS         Y14, Y10, Y10
-	VMOVUPS        32(BX)(R9*4), Y14
-	VMULPS         Y14, Y11, Y11
-	VMOVUPS        64(BX)(R9*4), Y14
-	VMULPS         Y14, Y12, Y12
-	VMOVUPS        96(BX)(R9*4), Y14
-	VMULPS         Y14, Y13, Y13
+	VMULPS         (BX)(R9*4), Y10, Y10
+	VMULPS         32(BX)(R9*4), Y11, Y11
+	VMULPS         64(BX)(R9*4), Y12, Y12
+	VMULPS         96(BX)(R9*4), Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4569,7 +4497,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4630,15 +4558,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y14
-	VDIVPS  Y14, Y10, Y10
-	VMOVUPS 32(BX)(R9*4), Y14
-	VDIVPS  Y14, Y11, Y11
-	VMOVUPS 64(BX)(R9*4), Y14
-	VDIVPS  Y14, Y12, Y12
-	VMOVUPS 96(BX)(R9*4), Y14
-	VDIVPS  Y14, Y13, Y13
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y10, Y10
+	VDIVPS 32(BX)(R9*4), Y11, Y11
+	VDIVPS 64(BX)(R9*4), Y12, Y12
+	VDIVPS 96(BX)(R9*4), Y13, Y13
+	JMP    after_divide
 
 adjust:
 	TESTL       $0x00000008, R8
@@ -4697,15 +4621,18 @@ stream:
 
 // func encodeBF16ToFloat4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToFloat4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VMOVUPS      widenOrder<>+0(SB), Y0
 	VBROADCASTSS x7f800000_1<>+0(SB), Y1
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Y2
@@ -4716,16 +4643,14 @@ TEXT ·encodeBF16ToFloat4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	VXORPS       Y9, Y9, Y9
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R11
+	PREFETCHT0     (CX)(DI*1)
+	MOVQ           R10, R11
 	SHRQ           $0x20, R11
-	ADDQ           runArgs_step+0(AX), R9
-	MOVQ           R9, R12
-	SHRQ           $0x20, R12
-	ADDQ           runArgs_step+0(AX), R9
+	ADDQ           (SP), R10
 	VBROADCASTF128 (CX), Y10
 	VPSHUFB        Y0, Y10, Y10
 	VBROADCASTF128 16(CX), Y11
@@ -4734,22 +4659,22 @@ front:
 	VPSHUFB        Y0, Y12, Y12
 	VBROADCASTF128 48(CX), Y13
 	VPSHUFB        Y0, Y13, Y13
-	TESTL          $0x00000001, R8
+	TESTL          $0x00000001, R9
 	JNZ            divide
 	VBROADCASTSS   (BX)(R11*4), Y14
 	VMULPS         Y14, Y10, Y10
 	VMULPS         Y14, Y11, Y11
-	VBROADCASTSS   (BX)(R12*4), Y14
+	VBROADCASTSS   (SI)(R11*4), Y14
 	VMULPS         Y14, Y12, Y12
 	VMULPS         Y14, Y13, Y13
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4788,7 +4713,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y5, Y5
 	VEXTRACTF128 $0x01, Y5, X6
 	VPACKUSWB    X6, X5, X5
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X5, (DX)
 
@@ -4804,7 +4729,7 @@ next:
 	VPACKSSDW Y13, Y12, Y14
 	VPACKSSWB Y14, Y9, Y9
 	VANDPS    x80808080_8<>+0(SB), Y9, Y9
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -4814,15 +4739,15 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y14
 	VDIVPS       Y14, Y10, Y10
 	VDIVPS       Y14, Y11, Y11
-	VBROADCASTSS (BX)(R12*4), Y14
+	VBROADCASTSS (SI)(R11*4), Y14
 	VDIVPS       Y14, Y12, Y12
 	VDIVPS       Y14, Y13, Y13
 	JMP          after_divide
 
 adjust:
-	TESTL       $0x00000008, R8
+	TESTL       $0x00000008, R9
 	JZ          no_round
-	TESTL       $0x00000010, R8
+	TESTL       $0x00000010, R9
 	JZ          no_flush
 	VXORPS      Y14, Y14, Y14
 	VMULPS      x37800000_8<>+0(SB), Y10, Y10
@@ -4851,7 +4776,7 @@ no_flush:
 	JMP          after_adjust
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R9
 	JZ     no_plusZero
 	VXORPS Y14, Y14, Y14
 	VADDPS Y14, Y10, Y10
@@ -4868,7 +4793,7 @@ stream:
 
 // func encodeBF16ToFloat4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToFloat4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4887,7 +4812,6 @@ TEXT ·encodeBF16ToFloat4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	VXORPS       Y9, Y9, Y9
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0     (CX)(SI*1)
@@ -4901,14 +4825,10 @@ front:
 	VPSHUFB        Y0, Y13, Y13
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y14
-	VMULPS         Y14, Y10, Y10
-	VMOVUPS        32(BX)(R9*4), Y14
-	VMULPS         Y14, Y11, Y11
-	VMOVUPS        64(BX)(R9*4), Y14
-	VMULPS         Y14, Y12, Y12
-	VMOVUPS        96(BX)(R9*4), Y14
-	VMULPS         Y14, Y13, Y13
+	VMULPS         (BX)(R9*4), Y10, Y10
+	VMULPS         32(BX)(R9*4), Y11, Y11
+	VMULPS         64(BX)(R9*4), Y12, Y12
+	VMULPS         96(BX)(R9*4), Y13, Y13
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4917,7 +4837,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4979,15 +4899,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y14
-	VDIVPS  Y14, Y10, Y10
-	VMOVUPS 32(BX)(R9*4), Y14
-	VDIVPS  Y14, Y11, Y11
-	VMOVUPS 64(BX)(R9*4), Y14
-	VDIVPS  Y14, Y12, Y12
-	VMOVUPS 96(BX)(R9*4), Y14
-	VDIVPS  Y14, Y13, Y13
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y10, Y10
+	VDIVPS 32(BX)(R9*4), Y11, Y11
+	VDIVPS 64(BX)(R9*4), Y12, Y12
+	VDIVPS 96(BX)(R9*4), Y13, Y13
+	JMP    after_divide
 
 adjust:
 	TESTL       $0x00000008, R8
@@ -5038,15 +4954,18 @@ stream:
 
 // func encodeBF16ToInt8BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt8BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VMOVUPS      widenOrder<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_low+0(AX), Y1
 	VBROADCASTSS encodeArgs_high+0(AX), Y2
@@ -5055,16 +4974,14 @@ TEXT ·encodeBF16ToInt8BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R11
+	PREFETCHT0     (CX)(DI*1)
+	MOVQ           R10, R11
 	SHRQ           $0x20, R11
-	ADDQ           runArgs_step+0(AX), R9
-	MOVQ           R9, R12
-	SHRQ           $0x20, R12
-	ADDQ           runArgs_step+0(AX), R9
+	ADDQ           (SP), R10
 	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
 	VBROADCASTF128 16(CX), Y9
@@ -5073,22 +4990,22 @@ front:
 	VPSHUFB        Y0, Y10, Y10
 	VBROADCASTF128 48(CX), Y11
 	VPSHUFB        Y0, Y11, Y11
-	TESTL          $0x00000001, R8
+	TESTL          $0x00000001, R9
 	JNZ            divide
 	VBROADCASTSS   (BX)(R11*4), Y12
 	VMULPS         Y12, Y8, Y8
 	VMULPS         Y12, Y9, Y9
-	VBROADCASTSS   (BX)(R12*4), Y12
+	VBROADCASTSS   (SI)(R11*4), Y12
 	VMULPS         Y12, Y10, Y10
 	VMULPS         Y12, Y11, Y11
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5100,7 +5017,7 @@ back:
 	VPADDB    Y3, Y4, Y4
 	VMOVUPS   packOrder<>+0(SB), Y5
 	VPERMD    Y4, Y5, Y4
-	TESTL     $0x00000002, R8
+	TESTL     $0x00000002, R9
 	JNZ       stream
 	VMOVUPS   Y4, (DX)
 
@@ -5112,7 +5029,7 @@ next:
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
 	VCVTPS2DQ Y11, Y7
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -5122,13 +5039,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y12
 	VDIVPS       Y12, Y8, Y8
 	VDIVPS       Y12, Y9, Y9
-	VBROADCASTSS (BX)(R12*4), Y12
+	VBROADCASTSS (SI)(R11*4), Y12
 	VDIVPS       Y12, Y10, Y10
 	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_round
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5145,16 +5062,19 @@ adjust:
 	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y12
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y12
 	VADDPS       Y12, Y8, Y8
 	VADDPS       Y12, Y9, Y9
-	VBROADCASTSS (R13)(R12*4), Y12
+	VBROADCASTSS (SI)(R12*4), Y12
 	VADDPS       Y12, Y10, Y10
 	VADDPS       Y12, Y11, Y11
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5172,7 +5092,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y8, Y8
 	VROUNDPS $0x0b, Y9, Y9
@@ -5188,7 +5108,7 @@ stream:
 
 // func encodeBF16ToInt8ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt8ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -5205,7 +5125,6 @@ TEXT ·encodeBF16ToInt8ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0     (CX)(SI*1)
@@ -5219,14 +5138,10 @@ front:
 	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y12
-	VMULPS         Y12, Y8, Y8
-	VMOVUPS        32(BX)(R9*4), Y12
-	VMULPS         Y12, Y9, Y9
-	VMOVUPS        64(BX)(R9*4), Y12
-	VMULPS         Y12, Y10, Y10
-	VMOVUPS        96(BX)(R9*4), Y12
-	VMULPS         Y12, Y11, Y11
+	VMULPS         (BX)(R9*4), Y8, Y8
+	VMULPS         32(BX)(R9*4), Y9, Y9
+	VMULPS         64(BX)(R9*4), Y10, Y10
+	VMULPS         96(BX)(R9*4), Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -5235,7 +5150,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5266,15 +5181,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y12
-	VDIVPS  Y12, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y12
-	VDIVPS  Y12, Y9, Y9
-	VMOVUPS 64(BX)(R9*4), Y12
-	VDIVPS  Y12, Y10, Y10
-	VMOVUPS 96(BX)(R9*4), Y12
-	VDIVPS  Y12, Y11, Y11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y9, Y9
+	VDIVPS 64(BX)(R9*4), Y10, Y10
+	VDIVPS 96(BX)(R9*4), Y11, Y11
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
@@ -5296,15 +5207,14 @@ adjust:
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Y12
-	VADDPS       Y12, Y8, Y8
-	VMOVUPS      32(R11)(R9*4), Y12
-	VADDPS       Y12, Y9, Y9
-	VMOVUPS      64(R11)(R9*4), Y12
-	VADDPS       Y12, Y10, Y10
-	VMOVUPS      96(R11)(R9*4), Y12
-	VADDPS       Y12, Y11, Y11
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Y8, Y8
+	VADDPS       32(BX)(R10*4), Y9, Y9
+	VADDPS       64(BX)(R10*4), Y10, Y10
+	VADDPS       96(BX)(R10*4), Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
@@ -5339,15 +5249,18 @@ stream:
 
 // func encodeBF16ToInt4BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt4BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VMOVUPS      widenOrder<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_low+0(AX), Y1
 	VBROADCASTSS encodeArgs_high+0(AX), Y2
@@ -5356,16 +5269,14 @@ TEXT ·encodeBF16ToInt4BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R11
+	PREFETCHT0     (CX)(DI*1)
+	MOVQ           R10, R11
 	SHRQ           $0x20, R11
-	ADDQ           runArgs_step+0(AX), R9
-	MOVQ           R9, R12
-	SHRQ           $0x20, R12
-	ADDQ           runArgs_step+0(AX), R9
+	ADDQ           (SP), R10
 	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
 	VBROADCASTF128 16(CX), Y9
@@ -5374,22 +5285,22 @@ front:
 	VPSHUFB        Y0, Y10, Y10
 	VBROADCASTF128 48(CX), Y11
 	VPSHUFB        Y0, Y11, Y11
-	TESTL          $0x00000001, R8
+	TESTL          $0x00000001, R9
 	JNZ            divide
 	VBROADCASTSS   (BX)(R11*4), Y12
 	VMULPS         Y12, Y8, Y8
 	VMULPS         Y12, Y9, Y9
-	VBROADCASTSS   (BX)(R12*4), Y12
+	VBROADCASTSS   (SI)(R11*4), Y12
 	VMULPS         Y12, Y10, Y10
 	VMULPS         Y12, Y11, Y11
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5404,7 +5315,7 @@ back:
 	VPMADDUBSW   x10011001_8<>+0(SB), Y4, Y4
 	VEXTRACTF128 $0x01, Y4, X5
 	VPACKUSWB    X5, X4, X4
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	VMOVUPS      X4, (DX)
 
@@ -5416,7 +5327,7 @@ next:
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
 	VCVTPS2DQ Y11, Y7
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -5426,13 +5337,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y12
 	VDIVPS       Y12, Y8, Y8
 	VDIVPS       Y12, Y9, Y9
-	VBROADCASTSS (BX)(R12*4), Y12
+	VBROADCASTSS (SI)(R11*4), Y12
 	VDIVPS       Y12, Y10, Y10
 	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_round
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5449,16 +5360,19 @@ adjust:
 	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y12
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y12
 	VADDPS       Y12, Y8, Y8
 	VADDPS       Y12, Y9, Y9
-	VBROADCASTSS (R13)(R12*4), Y12
+	VBROADCASTSS (SI)(R12*4), Y12
 	VADDPS       Y12, Y10, Y10
 	VADDPS       Y12, Y11, Y11
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5476,7 +5390,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y8, Y8
 	VROUNDPS $0x0b, Y9, Y9
@@ -5492,7 +5406,7 @@ stream:
 
 // func encodeBF16ToInt4ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·encodeBF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt4ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -5509,7 +5423,6 @@ TEXT ·encodeBF16ToInt4ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0     (CX)(SI*1)
@@ -5523,14 +5436,10 @@ front:
 	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y12
-	VMULPS         Y12, Y8, Y8
-	VMOVUPS        32(BX)(R9*4), Y12
-	VMULPS         Y12, Y9, Y9
-	VMOVUPS        64(BX)(R9*4), Y12
-	VMULPS         Y12, Y10, Y10
-	VMOVUPS        96(BX)(R9*4), Y12
-	VMULPS         Y12, Y11, Y11
+	VMULPS         (BX)(R9*4), Y8, Y8
+	VMULPS         32(BX)(R9*4), Y9, Y9
+	VMULPS         64(BX)(R9*4), Y10, Y10
+	VMULPS         96(BX)(R9*4), Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -5539,7 +5448,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5573,15 +5482,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y12
-	VDIVPS  Y12, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y12
-	VDIVPS  Y12, Y9, Y9
-	VMOVUPS 64(BX)(R9*4), Y12
-	VDIVPS  Y12, Y10, Y10
-	VMOVUPS 96(BX)(R9*4), Y12
-	VDIVPS  Y12, Y11, Y11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y9, Y9
+	VDIVPS 64(BX)(R9*4), Y10, Y10
+	VDIVPS 96(BX)(R9*4), Y11, Y11
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
@@ -5603,15 +5508,14 @@ adjust:
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Y12
-	VADDPS       Y12, Y8, Y8
-	VMOVUPS      32(R11)(R9*4), Y12
-	VADDPS       Y12, Y9, Y9
-	VMOVUPS      64(R11)(R9*4), Y12
-	VADDPS       Y12, Y10, Y10
-	VMOVUPS      96(R11)(R9*4), Y12
-	VADDPS       Y12, Y11, Y11
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Y8, Y8
+	VADDPS       32(BX)(R10*4), Y9, Y9
+	VADDPS       64(BX)(R10*4), Y10, Y10
+	VADDPS       96(BX)(R10*4), Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
@@ -5646,15 +5550,18 @@ stream:
 
 // func encodeBF16ToInt2BlockAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+, SSE2
-TEXT ·encodeBF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt2BlockAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VMOVUPS      widenOrder<>+0(SB), Y0
 	VBROADCASTSS encodeArgs_low+0(AX), Y1
 	VBROADCASTSS encodeArgs_high+0(AX), Y2
@@ -5663,16 +5570,14 @@ TEXT ·encodeBF16ToInt2BlockAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0     (CX)(SI*1)
-	MOVQ           R9, R11
+	PREFETCHT0     (CX)(DI*1)
+	MOVQ           R10, R11
 	SHRQ           $0x20, R11
-	ADDQ           runArgs_step+0(AX), R9
-	MOVQ           R9, R12
-	SHRQ           $0x20, R12
-	ADDQ           runArgs_step+0(AX), R9
+	ADDQ           (SP), R10
 	VBROADCASTF128 (CX), Y8
 	VPSHUFB        Y0, Y8, Y8
 	VBROADCASTF128 16(CX), Y9
@@ -5681,22 +5586,22 @@ front:
 	VPSHUFB        Y0, Y10, Y10
 	VBROADCASTF128 48(CX), Y11
 	VPSHUFB        Y0, Y11, Y11
-	TESTL          $0x00000001, R8
+	TESTL          $0x00000001, R9
 	JNZ            divide
 	VBROADCASTSS   (BX)(R11*4), Y12
 	VMULPS         Y12, Y8, Y8
 	VMULPS         Y12, Y9, Y9
-	VBROADCASTSS   (BX)(R12*4), Y12
+	VBROADCASTSS   (SI)(R11*4), Y12
 	VMULPS         Y12, Y10, Y10
 	VMULPS         Y12, Y11, Y11
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R9
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000040, CX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5714,7 +5619,7 @@ back:
 	VPACKUSDW    X5, X4, X4
 	VPACKUSWB    X4, X4, X4
 	VMOVQ        X4, R11
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R9
 	JNZ          stream
 	MOVQ         R11, (DX)
 
@@ -5726,7 +5631,7 @@ next:
 	VCVTPS2DQ Y9, Y5
 	VCVTPS2DQ Y10, Y6
 	VCVTPS2DQ Y11, Y7
-	SUBQ      $0x00000020, DI
+	SUBQ      $0x00000020, R8
 	JG        front
 	JE        back
 	VZEROUPPER
@@ -5736,13 +5641,13 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y12
 	VDIVPS       Y12, Y8, Y8
 	VDIVPS       Y12, Y9, Y9
-	VBROADCASTSS (BX)(R12*4), Y12
+	VBROADCASTSS (SI)(R11*4), Y12
 	VDIVPS       Y12, Y10, Y10
 	VDIVPS       Y12, Y11, Y11
 	JMP          after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_round
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5759,16 +5664,19 @@ adjust:
 	VFMSUB132PS  Y12, Y13, Y11
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y12
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y12
 	VADDPS       Y12, Y8, Y8
 	VADDPS       Y12, Y9, Y9
-	VBROADCASTSS (R13)(R12*4), Y12
+	VBROADCASTSS (SI)(R12*4), Y12
 	VADDPS       Y12, Y10, Y10
 	VADDPS       Y12, Y11, Y11
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R9
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
 	VMOVAPS      Y8, Y13
@@ -5786,7 +5694,7 @@ no_round:
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL    $0x00000020, R8
+	TESTL    $0x00000020, R9
 	JZ       no_truncate
 	VROUNDPS $0x0b, Y8, Y8
 	VROUNDPS $0x0b, Y9, Y9
@@ -5802,7 +5710,7 @@ stream:
 
 // func encodeBF16ToInt2ElementAVX2(args *byte)
 // Requires: AVX, AVX2, FMA3, MMX+, SSE2
-TEXT ·encodeBF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt2ElementAVX2(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -5819,7 +5727,6 @@ TEXT ·encodeBF16ToInt2ElementAVX2(SB), NOSPLIT, $0-8
 	VXORPS       Y5, Y5, Y5
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0     (CX)(SI*1)
@@ -5833,14 +5740,10 @@ front:
 	VPSHUFB        Y0, Y11, Y11
 	TESTL          $0x00000001, R8
 	JNZ            divide
-	VMOVUPS        (BX)(R9*4), Y12
-	VMULPS         Y12, Y8, Y8
-	VMOVUPS        32(BX)(R9*4), Y12
-	VMULPS         Y12, Y9, Y9
-	VMOVUPS        64(BX)(R9*4), Y12
-	VMULPS         Y12, Y10, Y10
-	VMOVUPS        96(BX)(R9*4), Y12
-	VMULPS         Y12, Y11, Y11
+	VMULPS         (BX)(R9*4), Y8, Y8
+	VMULPS         32(BX)(R9*4), Y9, Y9
+	VMULPS         64(BX)(R9*4), Y10, Y10
+	VMULPS         96(BX)(R9*4), Y11, Y11
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -5849,7 +5752,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000040, CX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -5866,10 +5769,10 @@ back:
 	VEXTRACTF128 $0x01, Y4, X5
 	VPACKUSDW    X5, X4, X4
 	VPACKUSWB    X4, X4, X4
-	VMOVQ        X4, R11
+	VMOVQ        X4, R10
 	TESTL        $0x00000002, R8
 	JNZ          stream
-	MOVQ         R11, (DX)
+	MOVQ         R10, (DX)
 
 after_stream:
 	ADDQ $0x00000008, DX
@@ -5886,15 +5789,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Y12
-	VDIVPS  Y12, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y12
-	VDIVPS  Y12, Y9, Y9
-	VMOVUPS 64(BX)(R9*4), Y12
-	VDIVPS  Y12, Y10, Y10
-	VMOVUPS 96(BX)(R9*4), Y12
-	VDIVPS  Y12, Y11, Y11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y9, Y9
+	VDIVPS 64(BX)(R9*4), Y10, Y10
+	VDIVPS 96(BX)(R9*4), Y11, Y11
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
@@ -5916,15 +5815,14 @@ adjust:
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Y12
-	VADDPS       Y12, Y8, Y8
-	VMOVUPS      32(R11)(R9*4), Y12
-	VADDPS       Y12, Y9, Y9
-	VMOVUPS      64(R11)(R9*4), Y12
-	VADDPS       Y12, Y10, Y10
-	VMOVUPS      96(R11)(R9*4), Y12
-	VADDPS       Y12, Y11, Y11
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Y8, Y8
+	VADDPS       32(BX)(R10*4), Y9, Y9
+	VADDPS       64(BX)(R10*4), Y10, Y10
+	VADDPS       96(BX)(R10*4), Y11, Y11
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
 	VBROADCASTSS x47800000_1<>+0(SB), Y12
@@ -5954,20 +5852,23 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	MOVNTIQ R11, (DX)
+	MOVNTIQ R10, (DX)
 	JMP     after_stream
 
 // func decodeFloat8ToF32BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToF32BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF32BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
@@ -5977,16 +5878,14 @@ TEXT ·decodeFloat8ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (DX), Y9
 	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
 	VANDPS       Y10, Y9, Y9
@@ -6011,16 +5910,16 @@ front:
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y10, Y10
 	VMULPS       Y13, Y11, Y11
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
-	CMPQ         DI, R10
+	CMPQ         R8, runArgs_count+0(AX)
 	JE           next
 
 back:
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y5, (CX)
 	VMOVUPS Y6, 32(CX)
@@ -6035,7 +5934,7 @@ next:
 	VMOVAPS  Y11, Y6
 	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
-	SUBQ     $0x00000020, DI
+	SUBQ     $0x00000020, R8
 	JG       front
 	JE       back
 	VXORPS   Y0, Y0, Y0
@@ -6058,7 +5957,7 @@ GLOBL xffffffff_1<>(SB), RODATA|NOPTR, $4
 
 // func decodeFloat8ToF32ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToF32ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF32ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6076,7 +5975,6 @@ TEXT ·decodeFloat8ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -6114,7 +6012,7 @@ front:
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
 	ADDQ         $0x00000020, R9
-	CMPQ         DI, R10
+	CMPQ         DI, runArgs_count+0(AX)
 	JE           next
 
 back:
@@ -6153,15 +6051,18 @@ stream:
 
 // func decodeFloat8ToF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
@@ -6171,16 +6072,14 @@ TEXT ·decodeFloat8ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (DX), Y9
 	VBROADCASTSS decodeArgs_nanMask+0(AX), Y10
 	VANDPS       Y10, Y9, Y9
@@ -6205,12 +6104,12 @@ front:
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y10, Y10
 	VMULPS       Y13, Y11, Y11
-	VBROADCASTSS (BX)(R12*4), Y13
+	VBROADCASTSS (SI)(R11*4), Y13
 	VMULPS       Y2, Y13, Y13
 	VMULPS       Y13, Y9, Y9
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
-	CMPQ         DI, R10
+	CMPQ         R8, runArgs_count+0(AX)
 	JE           next
 
 back:
@@ -6220,7 +6119,7 @@ back:
 	VCVTPS2PH   $0x00, Y7, X7
 	VCVTPS2PH   $0x00, Y8, X8
 	VINSERTF128 $0x01, X8, Y7, Y7
-	TESTL       $0x00000002, R8
+	TESTL       $0x00000002, R9
 	JNZ         stream
 	VMOVUPS     Y5, (CX)
 	VMOVUPS     Y7, 32(CX)
@@ -6233,7 +6132,7 @@ next:
 	VMOVAPS  Y11, Y6
 	VMOVAPS  Y9, Y7
 	VMOVAPS  Y12, Y8
-	SUBQ     $0x00000020, DI
+	SUBQ     $0x00000020, R8
 	JG       front
 	JE       back
 	VXORPS   Y0, Y0, Y0
@@ -6251,7 +6150,7 @@ stream:
 
 // func decodeFloat8ToF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6269,7 +6168,6 @@ TEXT ·decodeFloat8ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -6307,7 +6205,7 @@ front:
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
 	ADDQ         $0x00000020, R9
-	CMPQ         DI, R10
+	CMPQ         DI, runArgs_count+0(AX)
 	JE           next
 
 back:
@@ -6348,15 +6246,18 @@ stream:
 
 // func decodeFloat8ToBF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToBF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	MOVQ         runArgs_ahead+0(AX), DI
+	MOVQ         runArgs_count+0(AX), R8
+	MOVL         runArgs_flags+0(AX), R9
+	XORQ         R10, R10
 	VBROADCASTSS decodeArgs_raise+0(AX), Y0
 	VBROADCASTSS decodeArgs_fields+0(AX), Y1
 	VBROADCASTSS decodeArgs_gain+0(AX), Y2
@@ -6367,16 +6268,14 @@ TEXT ·decodeFloat8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
 	VXORPS       Y9, Y9, Y9
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x02, runArgs_step+0(AX), R11
+	MOVQ         R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VMOVUPS      (DX), Y10
 	VBROADCASTSS decodeArgs_nanMask+0(AX), Y11
 	VANDPS       Y11, Y10, Y11
@@ -6399,12 +6298,12 @@ front:
 	VMULPS       Y2, Y14, Y14
 	VMULPS       Y14, Y11, Y11
 	VMULPS       Y14, Y10, Y10
-	VBROADCASTSS (BX)(R12*4), Y14
+	VBROADCASTSS (SI)(R11*4), Y14
 	VMULPS       Y2, Y14, Y14
 	VMULPS       Y14, Y12, Y12
 	VMULPS       Y14, Y13, Y13
 	ADDQ         $0x00000020, DX
-	CMPQ         DI, R10
+	CMPQ         R8, runArgs_count+0(AX)
 	JE           next
 
 back:
@@ -6418,7 +6317,7 @@ back:
 	VPSUBUSW x00010001_8<>+0(SB), Y9, Y9
 	VPSRLW   $0x0f, Y9, Y9
 	VPADDW   Y9, Y8, Y8
-	TESTL    $0x00000002, R8
+	TESTL    $0x00000002, R9
 	JNZ      stream
 	VMOVUPS  Y6, (CX)
 	VMOVUPS  Y8, 32(CX)
@@ -6435,7 +6334,7 @@ next:
 	VPBLENDW $0xaa, Y13, Y8, Y8
 	VPSHUFB  swapHalves<>+0(SB), Y13, Y9
 	VPBLENDW $0xaa, Y9, Y12, Y9
-	SUBQ     $0x00000020, DI
+	SUBQ     $0x00000020, R8
 	JG       front
 	JE       back
 	VXORPS   Y0, Y0, Y0
@@ -6473,7 +6372,7 @@ GLOBL swapHalves<>(SB), RODATA|NOPTR, $32
 
 // func decodeFloat8ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeFloat8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToBF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6491,7 +6390,6 @@ TEXT ·decodeFloat8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS       Y6, Y6, Y6
 	VXORPS       Y7, Y7, Y7
 	VXORPS       Y8, Y8, Y8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -6529,7 +6427,7 @@ front:
 	VMULPS       Y13, Y12, Y12
 	ADDQ         $0x00000020, DX
 	ADDQ         $0x00000020, R9
-	CMPQ         DI, R10
+	CMPQ         DI, runArgs_count+0(AX)
 	JE           next
 
 back:
@@ -6588,29 +6486,30 @@ stream:
 
 // func decodeInt8ToF32BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToF32BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToF32BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
 	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
+	IMUL3Q $0x01, runArgs_step+0(AX), SI
+	SHRQ   $0x20, SI
+	LEAQ   (BX)(SI*4), SI
+	MOVQ   runArgs_ahead+0(AX), DI
+	MOVQ   runArgs_count+0(AX), R8
+	MOVL   runArgs_flags+0(AX), R9
+	XORQ   R10, R10
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
+	IMUL3Q $0x02, runArgs_step+0(AX), R11
+	MOVQ   R11, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
+	PREFETCHT0 (DX)(DI*1)
+	MOVQ       R10, R11
 	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
+	ADDQ       (SP), R10
 	VPMOVSXBD  (DX), Y4
 	VCVTDQ2PS  Y4, Y4
 	VPMOVSXBD  8(DX), Y5
@@ -6619,26 +6518,26 @@ front:
 	VCVTDQ2PS  Y6, Y6
 	VPMOVSXBD  24(DX), Y7
 	VCVTDQ2PS  Y7, Y7
-	TESTL      $0x00000004, R8
+	TESTL      $0x00000004, R9
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y8
 	VMULPS       Y8, Y4, Y4
 	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VMULPS       Y8, Y6, Y6
 	VMULPS       Y8, Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y0, (CX)
 	VMOVUPS Y1, 32(CX)
@@ -6653,7 +6552,7 @@ next:
 	VMOVAPS Y5, Y1
 	VMOVAPS Y6, Y2
 	VMOVAPS Y7, Y3
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -6662,11 +6561,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y8
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y8
 	VSUBPS       Y8, Y4, Y4
 	VSUBPS       Y8, Y5, Y5
-	VBROADCASTSS (R13)(R12*4), Y8
+	VBROADCASTSS (SI)(R12*4), Y8
 	VSUBPS       Y8, Y6, Y6
 	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
@@ -6675,7 +6577,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y8
 	VDIVPS       Y8, Y4, Y4
 	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VDIVPS       Y8, Y6, Y6
 	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
@@ -6689,7 +6591,7 @@ stream:
 
 // func decodeInt8ToF32ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToF32ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToF32ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
@@ -6702,7 +6604,6 @@ TEXT ·decodeInt8ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (DX)(SI*1)
@@ -6718,21 +6619,17 @@ front:
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y8
-	VMULPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VMULPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VMULPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VMULPS  Y8, Y7, Y7
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y4, Y4
+	VMULPS 32(BX)(R9*4), Y5, Y5
+	VMULPS 64(BX)(R9*4), Y6, Y6
+	VMULPS 96(BX)(R9*4), Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -6760,27 +6657,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y8
-	VSUBPS  Y8, Y4, Y4
-	VMOVUPS 32(R11)(R9*4), Y8
-	VSUBPS  Y8, Y5, Y5
-	VMOVUPS 64(R11)(R9*4), Y8
-	VSUBPS  Y8, Y6, Y6
-	VMOVUPS 96(R11)(R9*4), Y8
-	VSUBPS  Y8, Y7, Y7
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y4, Y4
+	VSUBPS 32(BX)(R10*4), Y5, Y5
+	VSUBPS 64(BX)(R10*4), Y6, Y6
+	VSUBPS 96(BX)(R10*4), Y7, Y7
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y4, Y4
+	VDIVPS 32(BX)(R9*4), Y5, Y5
+	VDIVPS 64(BX)(R9*4), Y6, Y6
+	VDIVPS 96(BX)(R9*4), Y7, Y7
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y0, (CX)
@@ -6791,29 +6683,30 @@ stream:
 
 // func decodeInt8ToF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeInt8ToF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
 	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
+	IMUL3Q $0x01, runArgs_step+0(AX), SI
+	SHRQ   $0x20, SI
+	LEAQ   (BX)(SI*4), SI
+	MOVQ   runArgs_ahead+0(AX), DI
+	MOVQ   runArgs_count+0(AX), R8
+	MOVL   runArgs_flags+0(AX), R9
+	XORQ   R10, R10
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
+	IMUL3Q $0x02, runArgs_step+0(AX), R11
+	MOVQ   R11, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
+	PREFETCHT0 (DX)(DI*1)
+	MOVQ       R10, R11
 	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
+	ADDQ       (SP), R10
 	VPMOVSXBD  (DX), Y4
 	VCVTDQ2PS  Y4, Y4
 	VPMOVSXBD  8(DX), Y5
@@ -6822,22 +6715,22 @@ front:
 	VCVTDQ2PS  Y6, Y6
 	VPMOVSXBD  24(DX), Y7
 	VCVTDQ2PS  Y7, Y7
-	TESTL      $0x00000004, R8
+	TESTL      $0x00000004, R9
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y8
 	VMULPS       Y8, Y4, Y4
 	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VMULPS       Y8, Y6, Y6
 	VMULPS       Y8, Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -6847,7 +6740,7 @@ back:
 	VCVTPS2PH   $0x00, Y2, X2
 	VCVTPS2PH   $0x00, Y3, X3
 	VINSERTF128 $0x01, X3, Y2, Y2
-	TESTL       $0x00000002, R8
+	TESTL       $0x00000002, R9
 	JNZ         stream
 	VMOVUPS     Y0, (CX)
 	VMOVUPS     Y2, 32(CX)
@@ -6860,7 +6753,7 @@ next:
 	VMOVAPS Y5, Y1
 	VMOVAPS Y6, Y2
 	VMOVAPS Y7, Y3
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -6869,11 +6762,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y8
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y8
 	VSUBPS       Y8, Y4, Y4
 	VSUBPS       Y8, Y5, Y5
-	VBROADCASTSS (R13)(R12*4), Y8
+	VBROADCASTSS (SI)(R12*4), Y8
 	VSUBPS       Y8, Y6, Y6
 	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
@@ -6882,7 +6778,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y8
 	VDIVPS       Y8, Y4, Y4
 	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VDIVPS       Y8, Y6, Y6
 	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
@@ -6894,7 +6790,7 @@ stream:
 
 // func decodeInt8ToF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeInt8ToF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
@@ -6907,7 +6803,6 @@ TEXT ·decodeInt8ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (DX)(SI*1)
@@ -6923,21 +6818,17 @@ front:
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y8
-	VMULPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VMULPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VMULPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VMULPS  Y8, Y7, Y7
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y4, Y4
+	VMULPS 32(BX)(R9*4), Y5, Y5
+	VMULPS 64(BX)(R9*4), Y6, Y6
+	VMULPS 96(BX)(R9*4), Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -6969,27 +6860,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y8
-	VSUBPS  Y8, Y4, Y4
-	VMOVUPS 32(R11)(R9*4), Y8
-	VSUBPS  Y8, Y5, Y5
-	VMOVUPS 64(R11)(R9*4), Y8
-	VSUBPS  Y8, Y6, Y6
-	VMOVUPS 96(R11)(R9*4), Y8
-	VSUBPS  Y8, Y7, Y7
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y4, Y4
+	VSUBPS 32(BX)(R10*4), Y5, Y5
+	VSUBPS 64(BX)(R10*4), Y6, Y6
+	VSUBPS 96(BX)(R10*4), Y7, Y7
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y4, Y4
+	VDIVPS 32(BX)(R9*4), Y5, Y5
+	VDIVPS 64(BX)(R9*4), Y6, Y6
+	VDIVPS 96(BX)(R9*4), Y7, Y7
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y0, (CX)
@@ -6998,29 +6884,30 @@ stream:
 
 // func decodeInt8ToBF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToBF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToBF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
 	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
+	IMUL3Q $0x01, runArgs_step+0(AX), SI
+	SHRQ   $0x20, SI
+	LEAQ   (BX)(SI*4), SI
+	MOVQ   runArgs_ahead+0(AX), DI
+	MOVQ   runArgs_count+0(AX), R8
+	MOVL   runArgs_flags+0(AX), R9
+	XORQ   R10, R10
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
+	IMUL3Q $0x02, runArgs_step+0(AX), R11
+	MOVQ   R11, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
+	PREFETCHT0 (DX)(DI*1)
+	MOVQ       R10, R11
 	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
+	ADDQ       (SP), R10
 	VPMOVSXBD  (DX), Y4
 	VCVTDQ2PS  Y4, Y4
 	VPMOVSXBD  8(DX), Y5
@@ -7029,22 +6916,22 @@ front:
 	VCVTDQ2PS  Y6, Y6
 	VPMOVSXBD  24(DX), Y7
 	VCVTDQ2PS  Y7, Y7
-	TESTL      $0x00000004, R8
+	TESTL      $0x00000004, R9
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y8
 	VMULPS       Y8, Y4, Y4
 	VMULPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VMULPS       Y8, Y6, Y6
 	VMULPS       Y8, Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7072,7 +6959,7 @@ back:
 	VPSRLD    $0x10, Y3, Y3
 	VPACKUSDW Y3, Y2, Y2
 	VPERMQ    $0xd8, Y2, Y2
-	TESTL     $0x00000002, R8
+	TESTL     $0x00000002, R9
 	JNZ       stream
 	VMOVUPS   Y0, (CX)
 	VMOVUPS   Y2, 32(CX)
@@ -7085,7 +6972,7 @@ next:
 	VMOVAPS Y5, Y1
 	VMOVAPS Y6, Y2
 	VMOVAPS Y7, Y3
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -7094,11 +6981,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y8
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y8
 	VSUBPS       Y8, Y4, Y4
 	VSUBPS       Y8, Y5, Y5
-	VBROADCASTSS (R13)(R12*4), Y8
+	VBROADCASTSS (SI)(R12*4), Y8
 	VSUBPS       Y8, Y6, Y6
 	VSUBPS       Y8, Y7, Y7
 	JMP          after_zeroPoint
@@ -7107,7 +6997,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y8
 	VDIVPS       Y8, Y4, Y4
 	VDIVPS       Y8, Y5, Y5
-	VBROADCASTSS (BX)(R12*4), Y8
+	VBROADCASTSS (SI)(R11*4), Y8
 	VDIVPS       Y8, Y6, Y6
 	VDIVPS       Y8, Y7, Y7
 	JMP          after_divide
@@ -7119,7 +7009,7 @@ stream:
 
 // func decodeInt8ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeInt8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeInt8ToBF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
@@ -7132,7 +7022,6 @@ TEXT ·decodeInt8ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
-	MOVQ   runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (DX)(SI*1)
@@ -7148,21 +7037,17 @@ front:
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y8
-	VMULPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VMULPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VMULPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VMULPS  Y8, Y7, Y7
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y4, Y4
+	VMULPS 32(BX)(R9*4), Y5, Y5
+	VMULPS 64(BX)(R9*4), Y6, Y6
+	VMULPS 96(BX)(R9*4), Y7, Y7
 
 after_divide:
 	ADDQ $0x00000020, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7212,27 +7097,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y8
-	VSUBPS  Y8, Y4, Y4
-	VMOVUPS 32(R11)(R9*4), Y8
-	VSUBPS  Y8, Y5, Y5
-	VMOVUPS 64(R11)(R9*4), Y8
-	VSUBPS  Y8, Y6, Y6
-	VMOVUPS 96(R11)(R9*4), Y8
-	VSUBPS  Y8, Y7, Y7
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y4, Y4
+	VSUBPS 32(BX)(R10*4), Y5, Y5
+	VSUBPS 64(BX)(R10*4), Y6, Y6
+	VSUBPS 96(BX)(R10*4), Y7, Y7
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y8
-	VDIVPS  Y8, Y4, Y4
-	VMOVUPS 32(BX)(R9*4), Y8
-	VDIVPS  Y8, Y5, Y5
-	VMOVUPS 64(BX)(R9*4), Y8
-	VDIVPS  Y8, Y6, Y6
-	VMOVUPS 96(BX)(R9*4), Y8
-	VDIVPS  Y8, Y7, Y7
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y4, Y4
+	VDIVPS 32(BX)(R9*4), Y5, Y5
+	VDIVPS 64(BX)(R9*4), Y6, Y6
+	VDIVPS 96(BX)(R9*4), Y7, Y7
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y0, (CX)
@@ -7241,15 +7121,18 @@ stream:
 
 // func decodeTable4ToF32BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToF32BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToF32BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
 	MOVQ           runArgs_factors+0(AX), BX
-	MOVQ           runArgs_ahead+0(AX), SI
-	MOVQ           runArgs_count+0(AX), DI
-	MOVL           runArgs_flags+0(AX), R8
-	XORQ           R9, R9
+	IMUL3Q         $0x01, runArgs_step+0(AX), SI
+	SHRQ           $0x20, SI
+	LEAQ           (BX)(SI*4), SI
+	MOVQ           runArgs_ahead+0(AX), DI
+	MOVQ           runArgs_count+0(AX), R8
+	MOVL           runArgs_flags+0(AX), R9
+	XORQ           R10, R10
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
@@ -7257,16 +7140,14 @@ TEXT ·decodeTable4ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	MOVQ           runArgs_count+0(AX), R10
+	IMUL3Q         $0x02, runArgs_step+0(AX), R11
+	MOVQ           R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VPMOVZXBW    (DX), Y7
 	VPSLLW       $0x04, Y7, Y8
 	VORPS        Y8, Y7, Y7
@@ -7280,26 +7161,26 @@ front:
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y8, Y8
 	VMULPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	ADDQ $0x00000010, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y3, (CX)
 	VMOVUPS Y4, 32(CX)
@@ -7314,7 +7195,7 @@ next:
 	VMOVAPS Y7, Y4
 	VMOVAPS Y9, Y5
 	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -7323,11 +7204,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VSUBPS       Y11, Y8, Y8
 	VSUBPS       Y11, Y7, Y7
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VSUBPS       Y11, Y9, Y9
 	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
@@ -7336,7 +7220,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y8, Y8
 	VDIVPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
@@ -7353,7 +7237,7 @@ GLOBL x0f0f0f0f_1<>(SB), RODATA|NOPTR, $4
 
 // func decodeTable4ToF32ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToF32ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToF32ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
@@ -7369,7 +7253,6 @@ TEXT ·decodeTable4ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	MOVQ           runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -7390,21 +7273,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y8, Y8
+	VMULPS 32(BX)(R9*4), Y7, Y7
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000010, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7432,27 +7311,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y8, Y8
+	VSUBPS 32(BX)(R10*4), Y7, Y7
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y7, Y7
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)
@@ -7463,15 +7337,18 @@ stream:
 
 // func decodeTable4ToF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
 	MOVQ           runArgs_factors+0(AX), BX
-	MOVQ           runArgs_ahead+0(AX), SI
-	MOVQ           runArgs_count+0(AX), DI
-	MOVL           runArgs_flags+0(AX), R8
-	XORQ           R9, R9
+	IMUL3Q         $0x01, runArgs_step+0(AX), SI
+	SHRQ           $0x20, SI
+	LEAQ           (BX)(SI*4), SI
+	MOVQ           runArgs_ahead+0(AX), DI
+	MOVQ           runArgs_count+0(AX), R8
+	MOVL           runArgs_flags+0(AX), R9
+	XORQ           R10, R10
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y2, Y2, Y2
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
@@ -7479,16 +7356,14 @@ TEXT ·decodeTable4ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	MOVQ           runArgs_count+0(AX), R10
+	IMUL3Q         $0x02, runArgs_step+0(AX), R11
+	MOVQ           R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VPMOVZXBW    (DX), Y7
 	VPSLLW       $0x04, Y7, Y8
 	VORPS        Y8, Y7, Y7
@@ -7502,22 +7377,22 @@ front:
 	VEXTRACTF128 $0x01, Y7, X10
 	VCVTPH2PS    X7, Y7
 	VCVTPH2PS    X10, Y10
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y8, Y8
 	VMULPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	ADDQ $0x00000010, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7527,7 +7402,7 @@ back:
 	VCVTPS2PH   $0x00, Y5, X5
 	VCVTPS2PH   $0x00, Y6, X6
 	VINSERTF128 $0x01, X6, Y5, Y5
-	TESTL       $0x00000002, R8
+	TESTL       $0x00000002, R9
 	JNZ         stream
 	VMOVUPS     Y3, (CX)
 	VMOVUPS     Y5, 32(CX)
@@ -7540,7 +7415,7 @@ next:
 	VMOVAPS Y7, Y4
 	VMOVAPS Y9, Y5
 	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -7549,11 +7424,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VSUBPS       Y11, Y8, Y8
 	VSUBPS       Y11, Y7, Y7
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VSUBPS       Y11, Y9, Y9
 	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
@@ -7562,7 +7440,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y8, Y8
 	VDIVPS       Y11, Y7, Y7
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
@@ -7574,7 +7452,7 @@ stream:
 
 // func decodeTable4ToF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
@@ -7590,7 +7468,6 @@ TEXT ·decodeTable4ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	MOVQ           runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -7611,21 +7488,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y8, Y8
+	VMULPS 32(BX)(R9*4), Y7, Y7
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000010, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7657,27 +7530,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y8, Y8
+	VSUBPS 32(BX)(R10*4), Y7, Y7
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y7, Y7
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)
@@ -7686,15 +7554,18 @@ stream:
 
 // func decodeTable4ToBF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToBF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToBF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
 	MOVQ           runArgs_factors+0(AX), BX
-	MOVQ           runArgs_ahead+0(AX), SI
-	MOVQ           runArgs_count+0(AX), DI
-	MOVL           runArgs_flags+0(AX), R8
-	XORQ           R9, R9
+	IMUL3Q         $0x01, runArgs_step+0(AX), SI
+	SHRQ           $0x20, SI
+	LEAQ           (BX)(SI*4), SI
+	MOVQ           runArgs_ahead+0(AX), DI
+	MOVQ           runArgs_count+0(AX), R8
+	MOVL           runArgs_flags+0(AX), R9
+	XORQ           R10, R10
 	VBROADCASTSS   x0f0f0f0f_1<>+0(SB), Y1
 	VXORPS         Y0, Y0, Y0
 	VBROADCASTF128 decodeArgs_topBytes+0(AX), Y0
@@ -7702,16 +7573,14 @@ TEXT ·decodeTable4ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y3, Y3, Y3
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
-	MOVQ           runArgs_count+0(AX), R10
+	IMUL3Q         $0x02, runArgs_step+0(AX), R11
+	MOVQ           R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VPMOVZXBW    (DX), Y6
 	VPSLLW       $0x04, Y6, Y7
 	VORPS        Y7, Y6, Y6
@@ -7725,22 +7594,22 @@ front:
 	VEXTRACTF128 $0x01, Y6, X9
 	VCVTPH2PS    X6, Y6
 	VCVTPH2PS    X9, Y9
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y10
 	VMULPS       Y10, Y7, Y7
 	VMULPS       Y10, Y6, Y6
-	VBROADCASTSS (BX)(R12*4), Y10
+	VBROADCASTSS (SI)(R11*4), Y10
 	VMULPS       Y10, Y8, Y8
 	VMULPS       Y10, Y9, Y9
 
 after_divide:
 	ADDQ $0x00000010, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7754,7 +7623,7 @@ back:
 	VPSUBUSW x00010001_8<>+0(SB), Y5, Y5
 	VPSRLW   $0x0f, Y5, Y5
 	VPADDW   Y5, Y4, Y4
-	TESTL    $0x00000002, R8
+	TESTL    $0x00000002, R9
 	JNZ      stream
 	VMOVUPS  Y2, (CX)
 	VMOVUPS  Y4, 32(CX)
@@ -7771,7 +7640,7 @@ next:
 	VPBLENDW $0xaa, Y9, Y4, Y4
 	VPSHUFB  swapHalves<>+0(SB), Y9, Y5
 	VPBLENDW $0xaa, Y5, Y8, Y5
-	SUBQ     $0x00000020, DI
+	SUBQ     $0x00000020, R8
 	JG       front
 	JE       back
 	XORB     AL, AL
@@ -7780,11 +7649,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y10
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y10
 	VSUBPS       Y10, Y7, Y7
 	VSUBPS       Y10, Y6, Y6
-	VBROADCASTSS (R13)(R12*4), Y10
+	VBROADCASTSS (SI)(R12*4), Y10
 	VSUBPS       Y10, Y8, Y8
 	VSUBPS       Y10, Y9, Y9
 	JMP          after_zeroPoint
@@ -7793,7 +7665,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y10
 	VDIVPS       Y10, Y7, Y7
 	VDIVPS       Y10, Y6, Y6
-	VBROADCASTSS (BX)(R12*4), Y10
+	VBROADCASTSS (SI)(R11*4), Y10
 	VDIVPS       Y10, Y8, Y8
 	VDIVPS       Y10, Y9, Y9
 	JMP          after_divide
@@ -7815,7 +7687,7 @@ GLOBL xff00ff00_8<>(SB), RODATA|NOPTR, $32
 
 // func decodeTable4ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable4ToBF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable4ToBF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ           args+0(FP), AX
 	MOVQ           runArgs_dense+0(AX), CX
 	MOVQ           runArgs_codes+0(AX), DX
@@ -7831,7 +7703,6 @@ TEXT ·decodeTable4ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS         Y4, Y4, Y4
 	VXORPS         Y5, Y5, Y5
 	VXORPS         Y6, Y6, Y6
-	MOVQ           runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -7852,21 +7723,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y8, Y8
+	VMULPS 32(BX)(R9*4), Y7, Y7
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000010, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -7916,27 +7783,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y8, Y8
+	VSUBPS 32(BX)(R10*4), Y7, Y7
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y8, Y8
+	VDIVPS 32(BX)(R9*4), Y7, Y7
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)
@@ -7945,15 +7807,18 @@ stream:
 
 // func decodeTable2ToF32BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTable2ToF32BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToF32BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	MOVQ    runArgs_ahead+0(AX), DI
+	MOVQ    runArgs_count+0(AX), R8
+	MOVL    runArgs_flags+0(AX), R9
+	XORQ    R10, R10
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
@@ -7961,16 +7826,14 @@ TEXT ·decodeTable2ToF32BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x02, runArgs_step+0(AX), R11
+	MOVQ    R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VBROADCASTSS (DX), Y7
 	VPSRLVD      Y1, Y7, Y7
 	VPERMILPS    Y7, Y0, Y7
@@ -7983,26 +7846,26 @@ front:
 	VBROADCASTSS 4(DX), Y10
 	VPSRLVD      Y2, Y10, Y10
 	VPERMILPS    Y10, Y0, Y10
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
-	TESTL   $0x00000002, R8
+	TESTL   $0x00000002, R9
 	JNZ     stream
 	VMOVUPS Y3, (CX)
 	VMOVUPS Y4, 32(CX)
@@ -8017,7 +7880,7 @@ next:
 	VMOVAPS Y8, Y4
 	VMOVAPS Y9, Y5
 	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -8026,11 +7889,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VSUBPS       Y11, Y7, Y7
 	VSUBPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VSUBPS       Y11, Y9, Y9
 	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
@@ -8039,7 +7905,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
@@ -8073,7 +7939,7 @@ GLOBL shifts2_16<>(SB), RODATA|NOPTR, $32
 
 // func decodeTable2ToF32ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTable2ToF32ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToF32ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8089,7 +7955,6 @@ TEXT ·decodeTable2ToF32ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -8109,21 +7974,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y7, Y7
+	VMULPS 32(BX)(R9*4), Y8, Y8
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -8151,27 +8012,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y7, Y7
+	VSUBPS 32(BX)(R10*4), Y8, Y8
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)
@@ -8182,15 +8038,18 @@ stream:
 
 // func decodeTable2ToF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable2ToF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	MOVQ    runArgs_ahead+0(AX), DI
+	MOVQ    runArgs_count+0(AX), R8
+	MOVL    runArgs_flags+0(AX), R9
+	XORQ    R10, R10
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
@@ -8198,16 +8057,14 @@ TEXT ·decodeTable2ToF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x02, runArgs_step+0(AX), R11
+	MOVQ    R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VBROADCASTSS (DX), Y7
 	VPSRLVD      Y1, Y7, Y7
 	VPERMILPS    Y7, Y0, Y7
@@ -8220,22 +8077,22 @@ front:
 	VBROADCASTSS 4(DX), Y10
 	VPSRLVD      Y2, Y10, Y10
 	VPERMILPS    Y10, Y0, Y10
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -8245,7 +8102,7 @@ back:
 	VCVTPS2PH   $0x00, Y5, X5
 	VCVTPS2PH   $0x00, Y6, X6
 	VINSERTF128 $0x01, X6, Y5, Y5
-	TESTL       $0x00000002, R8
+	TESTL       $0x00000002, R9
 	JNZ         stream
 	VMOVUPS     Y3, (CX)
 	VMOVUPS     Y5, 32(CX)
@@ -8258,7 +8115,7 @@ next:
 	VMOVAPS Y8, Y4
 	VMOVAPS Y9, Y5
 	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -8267,11 +8124,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VSUBPS       Y11, Y7, Y7
 	VSUBPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VSUBPS       Y11, Y9, Y9
 	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
@@ -8280,7 +8140,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
@@ -8292,7 +8152,7 @@ stream:
 
 // func decodeTable2ToF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, F16C, MMX+
-TEXT ·decodeTable2ToF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8308,7 +8168,6 @@ TEXT ·decodeTable2ToF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -8328,21 +8187,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y7, Y7
+	VMULPS 32(BX)(R9*4), Y8, Y8
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -8374,27 +8229,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y7, Y7
+	VSUBPS 32(BX)(R10*4), Y8, Y8
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)
@@ -8403,15 +8253,18 @@ stream:
 
 // func decodeTable2ToBF16BlockAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTable2ToBF16BlockAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToBF16BlockAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	MOVQ    runArgs_ahead+0(AX), DI
+	MOVQ    runArgs_count+0(AX), R8
+	MOVL    runArgs_flags+0(AX), R9
+	XORQ    R10, R10
 	VMOVUPS decodeArgs_values+0(AX), Y0
 	VMOVUPS shifts2_0<>+0(SB), Y1
 	VMOVUPS shifts2_16<>+0(SB), Y2
@@ -8419,16 +8272,14 @@ TEXT ·decodeTable2ToBF16BlockAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x02, runArgs_step+0(AX), R11
+	MOVQ    R11, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
+	PREFETCHT0   (DX)(DI*1)
+	MOVQ         R10, R11
 	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
+	ADDQ         (SP), R10
 	VBROADCASTSS (DX), Y7
 	VPSRLVD      Y1, Y7, Y7
 	VPERMILPS    Y7, Y0, Y7
@@ -8441,22 +8292,22 @@ front:
 	VBROADCASTSS 4(DX), Y10
 	VPSRLVD      Y2, Y10, Y10
 	VPERMILPS    Y10, Y0, Y10
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R9
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
+	TESTL        $0x00000001, R9
 	JNZ          divide
 	VBROADCASTSS (BX)(R11*4), Y11
 	VMULPS       Y11, Y7, Y7
 	VMULPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VMULPS       Y11, Y9, Y9
 	VMULPS       Y11, Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
-	CMPQ DI, R10
+	CMPQ R8, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -8484,7 +8335,7 @@ back:
 	VPSRLD    $0x10, Y6, Y6
 	VPACKUSDW Y6, Y5, Y5
 	VPERMQ    $0xd8, Y5, Y5
-	TESTL     $0x00000002, R8
+	TESTL     $0x00000002, R9
 	JNZ       stream
 	VMOVUPS   Y3, (CX)
 	VMOVUPS   Y5, 32(CX)
@@ -8497,7 +8348,7 @@ next:
 	VMOVAPS Y8, Y4
 	VMOVAPS Y9, Y5
 	VMOVAPS Y10, Y6
-	SUBQ    $0x00000020, DI
+	SUBQ    $0x00000020, R8
 	JG      front
 	JE      back
 	XORB    AL, AL
@@ -8506,11 +8357,14 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R13
-	VBROADCASTSS (R13)(R11*4), Y11
+	MOVQ         runArgs_zeros+0(AX), R12
+	SUBQ         BX, R12
+	SARQ         $0x02, R12
+	ADDQ         R11, R12
+	VBROADCASTSS (BX)(R12*4), Y11
 	VSUBPS       Y11, Y7, Y7
 	VSUBPS       Y11, Y8, Y8
-	VBROADCASTSS (R13)(R12*4), Y11
+	VBROADCASTSS (SI)(R12*4), Y11
 	VSUBPS       Y11, Y9, Y9
 	VSUBPS       Y11, Y10, Y10
 	JMP          after_zeroPoint
@@ -8519,7 +8373,7 @@ divide:
 	VBROADCASTSS (BX)(R11*4), Y11
 	VDIVPS       Y11, Y7, Y7
 	VDIVPS       Y11, Y8, Y8
-	VBROADCASTSS (BX)(R12*4), Y11
+	VBROADCASTSS (SI)(R11*4), Y11
 	VDIVPS       Y11, Y9, Y9
 	VDIVPS       Y11, Y10, Y10
 	JMP          after_divide
@@ -8531,7 +8385,7 @@ stream:
 
 // func decodeTable2ToBF16ElementAVX2(args *byte) (sawNaN bool)
 // Requires: AVX, AVX2, MMX+
-TEXT ·decodeTable2ToBF16ElementAVX2(SB), NOSPLIT, $0-9
+TEXT ·decodeTable2ToBF16ElementAVX2(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8547,7 +8401,6 @@ TEXT ·decodeTable2ToBF16ElementAVX2(SB), NOSPLIT, $0-9
 	VXORPS  Y4, Y4, Y4
 	VXORPS  Y5, Y5, Y5
 	VXORPS  Y6, Y6, Y6
-	MOVQ    runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -8567,21 +8420,17 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Y11
-	VMULPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VMULPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VMULPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VMULPS  Y11, Y10, Y10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Y7, Y7
+	VMULPS 32(BX)(R9*4), Y8, Y8
+	VMULPS 64(BX)(R9*4), Y9, Y9
+	VMULPS 96(BX)(R9*4), Y10, Y10
 
 after_divide:
 	ADDQ $0x00000008, DX
 	ADDQ $0x00000020, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -8631,27 +8480,22 @@ next:
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Y11
-	VSUBPS  Y11, Y7, Y7
-	VMOVUPS 32(R11)(R9*4), Y11
-	VSUBPS  Y11, Y8, Y8
-	VMOVUPS 64(R11)(R9*4), Y11
-	VSUBPS  Y11, Y9, Y9
-	VMOVUPS 96(R11)(R9*4), Y11
-	VSUBPS  Y11, Y10, Y10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Y7, Y7
+	VSUBPS 32(BX)(R10*4), Y8, Y8
+	VSUBPS 64(BX)(R10*4), Y9, Y9
+	VSUBPS 96(BX)(R10*4), Y10, Y10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Y11
-	VDIVPS  Y11, Y7, Y7
-	VMOVUPS 32(BX)(R9*4), Y11
-	VDIVPS  Y11, Y8, Y8
-	VMOVUPS 64(BX)(R9*4), Y11
-	VDIVPS  Y11, Y9, Y9
-	VMOVUPS 96(BX)(R9*4), Y11
-	VDIVPS  Y11, Y10, Y10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Y7, Y7
+	VDIVPS 32(BX)(R9*4), Y8, Y8
+	VDIVPS 64(BX)(R9*4), Y9, Y9
+	VDIVPS 96(BX)(R9*4), Y10, Y10
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Y3, (CX)

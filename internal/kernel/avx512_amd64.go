@@ -115,7 +115,7 @@ func init() {
 	s.squaredErrors = squaredErrorsAVX2
 	s.fence = fenceAVX512
 	s.move = moveAVX512
-	s.narrower = &sets[isa.AVX2]
+	s.narrower, s.convertsBF16 = &sets[isa.AVX2], isa.HasBF16()
 }
 
 //go:noescape

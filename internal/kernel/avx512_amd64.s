@@ -1912,141 +1912,128 @@ GLOBL packOrder<>(SB), RODATA|NOPTR, $64
 
 // func encodeF32ToFloat8BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToFloat8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat8BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z0
-	VBROADCASTSS x7f800000_1<>+0(SB), Z1
-	VBROADCASTSS x80808080_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
-	VBROADCASTSS encodeArgs_lift+0(AX), Z4
-	VBROADCASTSS encodeArgs_weights+0(AX), Z5
-	VBROADCASTSS encodeArgs_bias+0(AX), Z6
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z7
-	VBROADCASTSS encodeArgs_high+0(AX), Z8
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z9
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z10
-	VXORPS       Z11, Z11, Z11
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS xff800000_1<>+0(SB), Z1
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z2
+	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
+	VBROADCASTSS encodeArgs_lift+0(AX), Z5
+	VBROADCASTSS encodeArgs_weights+0(AX), Z6
+	VBROADCASTSS encodeArgs_bias+0(AX), Z7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
+	VBROADCASTSS encodeArgs_high+0(AX), Z9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
 	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	PREFETCHT0   128(CX)(SI*1)
-	PREFETCHT0   192(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Z16
-	VMOVUPS      64(CX), Z17
-	VMOVUPS      128(CX), Z18
-	VMOVUPS      192(CX), Z19
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z20
-	VMULPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VMULPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VMULPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VMULPS       Z20, Z19, Z19
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	PREFETCHT0  128(CX)(R9*1)
+	PREFETCHT0  192(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VMOVUPS     (CX), Z16
+	VMOVUPS     64(CX), Z17
+	VMOVUPS     128(CX), Z18
+	VMOVUPS     192(CX), Z19
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z16, Z16
+	VMULPS.BCST (SI)(R13*4), Z17, Z17
+	VMULPS.BCST (DI)(R13*4), Z18, Z18
+	VMULPS.BCST (R8)(R13*4), Z19, Z19
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000100, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z1, Z11, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z11
-	VPMADDWD    Z5, Z11, Z11
-	VANDPS      Z1, Z12, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z12
-	VPMADDWD    Z5, Z12, Z12
-	VANDPS      Z1, Z13, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z13
-	VPMADDWD    Z5, Z13, Z13
-	VANDPS      Z1, Z14, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z14
-	VPMADDWD    Z5, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z6, Z11, Z11
-	VPMULHUW    Z7, Z11, Z11
-	VPSUBW      Z6, Z12, Z12
-	VPMULHUW    Z7, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z8, Z11, Z11
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPMADDWD   Z6, Z15, Z15
+	VPACKSSDW  Z13, Z12, Z12
+	VPACKSSDW  Z15, Z14, Z13
+	VPACKSSWB  Z13, Z12, Z14
+	VANDPS     Z2, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VANDPS     Z2, Z13, Z13
+	VPSUBW     Z7, Z13, Z13
+	VPMULHUW   Z8, Z13, Z13
+	VPACKUSWB  Z13, Z12, Z12
+	VPMINUB    Z9, Z12, Z12
+	TESTL      $0x00000040, R11
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z3, Z14, Z12
 
 after_narrowSign:
-	VORPS   Z15, Z11, Z11
-	VMOVUPS packOrder<>+0(SB), Z12
-	VPERMD  Z11, Z12, Z11
-	TESTL   $0x00000002, R8
+	VPERMD  Z12, Z0, Z12
+	TESTL   $0x00000002, R11
 	JNZ     stream
-	VMOVUPS Z11, (DX)
+	VMOVUPS Z12, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VANDPS    Z0, Z16, Z11
-	VANDPS    Z0, Z17, Z12
-	VANDPS    Z0, Z18, Z13
-	VANDPS    Z0, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z2, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z1, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z1, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z1, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	VANDPS      Z1, Z19, Z15
+	VRANGEPS    $0x03, Z4, Z15, Z15
+	VFMADD213PS Z19, Z5, Z15
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z20
-	VDIVPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VDIVPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VDIVPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VDIVPS       Z20, Z19, Z19
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z16, Z16
+	VDIVPS.BCST (SI)(R13*4), Z17, Z17
+	VDIVPS.BCST (DI)(R13*4), Z18, Z18
+	VDIVPS.BCST (R8)(R13*4), Z19, Z19
+	JMP         after_divide
 
 adjust:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R11
 	JZ     no_plusZero
 	VXORPS Z20, Z20, Z20
 	VADDPS Z20, Z16, Z16
@@ -2058,21 +2045,28 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VPADDB  Z10, Z11, Z12
-	VANDPS  Z12, Z15, Z15
-	VPMINUB Z9, Z15, Z15
-	JMP     after_narrowSign
+	VPADDB     Z11, Z12, Z13
+	VPTERNLOGD $0x80, Z3, Z13, Z14
+	VPMINUB    Z10, Z14, Z14
+	VORPS      Z14, Z12, Z12
+	JMP        after_narrowSign
 
 stream:
-	VMOVNTPS Z11, (DX)
+	VMOVNTPS Z12, (DX)
 	JMP      after_stream
+
+DATA xff800000_1<>+0(SB)/4, $0xff800000
+GLOBL xff800000_1<>(SB), RODATA|NOPTR, $4
+
+DATA x7fff7fff_1<>+0(SB)/4, $0x7fff7fff
+GLOBL x7fff7fff_1<>(SB), RODATA|NOPTR, $4
 
 DATA x80808080_1<>+0(SB)/4, $0x80808080
 GLOBL x80808080_1<>(SB), RODATA|NOPTR, $4
 
 // func encodeF32ToFloat8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2081,23 +2075,22 @@ TEXT ·encodeF32ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z0
-	VBROADCASTSS x7f800000_1<>+0(SB), Z1
-	VBROADCASTSS x80808080_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
-	VBROADCASTSS encodeArgs_lift+0(AX), Z4
-	VBROADCASTSS encodeArgs_weights+0(AX), Z5
-	VBROADCASTSS encodeArgs_bias+0(AX), Z6
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z7
-	VBROADCASTSS encodeArgs_high+0(AX), Z8
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z9
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z10
-	VXORPS       Z11, Z11, Z11
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS xff800000_1<>+0(SB), Z1
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z2
+	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
+	VBROADCASTSS encodeArgs_lift+0(AX), Z5
+	VBROADCASTSS encodeArgs_weights+0(AX), Z6
+	VBROADCASTSS encodeArgs_bias+0(AX), Z7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
+	VBROADCASTSS encodeArgs_high+0(AX), Z9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
 	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), AX
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2110,14 +2103,10 @@ front:
 	VMOVUPS    192(CX), Z19
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z20
-	VMULPS     Z20, Z16, Z16
-	VMOVUPS    64(BX)(R9*4), Z20
-	VMULPS     Z20, Z17, Z17
-	VMOVUPS    128(BX)(R9*4), Z20
-	VMULPS     Z20, Z18, Z18
-	VMOVUPS    192(BX)(R9*4), Z20
-	VMULPS     Z20, Z19, Z19
+	VMULPS     (BX)(R9*4), Z16, Z16
+	VMULPS     64(BX)(R9*4), Z17, Z17
+	VMULPS     128(BX)(R9*4), Z18, Z18
+	VMULPS     192(BX)(R9*4), Z19, Z19
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2126,73 +2115,63 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000100, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, AX
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z1, Z11, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z11
-	VPMADDWD    Z5, Z11, Z11
-	VANDPS      Z1, Z12, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z12
-	VPMADDWD    Z5, Z12, Z12
-	VANDPS      Z1, Z13, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z13
-	VPMADDWD    Z5, Z13, Z13
-	VANDPS      Z1, Z14, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z14
-	VPMADDWD    Z5, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z6, Z11, Z11
-	VPMULHUW    Z7, Z11, Z11
-	VPSUBW      Z6, Z12, Z12
-	VPMULHUW    Z7, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z8, Z11, Z11
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPMADDWD   Z6, Z15, Z15
+	VPACKSSDW  Z13, Z12, Z12
+	VPACKSSDW  Z15, Z14, Z13
+	VPACKSSWB  Z13, Z12, Z14
+	VANDPS     Z2, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VANDPS     Z2, Z13, Z13
+	VPSUBW     Z7, Z13, Z13
+	VPMULHUW   Z8, Z13, Z13
+	VPACKUSWB  Z13, Z12, Z12
+	VPMINUB    Z9, Z12, Z12
+	TESTL      $0x00000040, R8
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z3, Z14, Z12
 
 after_narrowSign:
-	VORPS   Z15, Z11, Z11
-	VMOVUPS packOrder<>+0(SB), Z12
-	VPERMD  Z11, Z12, Z11
+	VPERMD  Z12, Z0, Z12
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Z11, (DX)
+	VMOVUPS Z12, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VANDPS    Z0, Z16, Z11
-	VANDPS    Z0, Z17, Z12
-	VANDPS    Z0, Z18, Z13
-	VANDPS    Z0, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z2, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z1, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z1, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z1, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	VANDPS      Z1, Z19, Z15
+	VRANGEPS    $0x03, Z4, Z15, Z15
+	VFMADD213PS Z19, Z5, Z15
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z20
-	VDIVPS  Z20, Z16, Z16
-	VMOVUPS 64(BX)(R9*4), Z20
-	VDIVPS  Z20, Z17, Z17
-	VMOVUPS 128(BX)(R9*4), Z20
-	VDIVPS  Z20, Z18, Z18
-	VMOVUPS 192(BX)(R9*4), Z20
-	VDIVPS  Z20, Z19, Z19
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z16, Z16
+	VDIVPS 64(BX)(R9*4), Z17, Z17
+	VDIVPS 128(BX)(R9*4), Z18, Z18
+	VDIVPS 192(BX)(R9*4), Z19, Z19
+	JMP    after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
@@ -2207,30 +2186,41 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VPADDB  Z10, Z11, Z12
-	VANDPS  Z12, Z15, Z15
-	VPMINUB Z9, Z15, Z15
-	JMP     after_narrowSign
+	VPADDB     Z11, Z12, Z13
+	VPTERNLOGD $0x80, Z3, Z13, Z14
+	VPMINUB    Z10, Z14, Z14
+	VORPS      Z14, Z12, Z12
+	JMP        after_narrowSign
 
 stream:
-	VMOVNTPS Z11, (DX)
+	VMOVNTPS Z12, (DX)
 	JMP      after_stream
 
 // func encodeF32ToFloat4BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToFloat4BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat4BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
+	VBROADCASTSS xff800000_1<>+0(SB), Z2
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z3
+	VBROADCASTSS x80808080_1<>+0(SB), Z4
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
 	VBROADCASTSS encodeArgs_lift+0(AX), Z5
 	VBROADCASTSS encodeArgs_weights+0(AX), Z6
@@ -2243,122 +2233,98 @@ TEXT ·encodeF32ToFloat4BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	PREFETCHT0   128(CX)(SI*1)
-	PREFETCHT0   192(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Z16
-	VMOVUPS      64(CX), Z17
-	VMOVUPS      128(CX), Z18
-	VMOVUPS      192(CX), Z19
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z20
-	VMULPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VMULPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VMULPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VMULPS       Z20, Z19, Z19
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	PREFETCHT0  128(CX)(R9*1)
+	PREFETCHT0  192(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VMOVUPS     (CX), Z15
+	VMOVUPS     64(CX), Z16
+	VMOVUPS     128(CX), Z17
+	VMOVUPS     192(CX), Z18
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z15, Z15
+	VMULPS.BCST (SI)(R13*4), Z16, Z16
+	VMULPS.BCST (DI)(R13*4), Z17, Z17
+	VMULPS.BCST (R8)(R13*4), Z18, Z18
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000100, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z11, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z11
-	VPMADDWD    Z6, Z11, Z11
-	VANDPS      Z2, Z12, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z7, Z11, Z11
-	VPMULHUW    Z8, Z11, Z11
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z9, Z11, Z11
-	VPMINUB     Z10, Z15, Z15
-	VORPS       Z15, Z11, Z11
-	VMOVUPS     packOrder<>+0(SB), Z12
-	VPERMD      Z11, Z12, Z11
-	VPMADDUBSW  Z0, Z11, Z11
-	VPMOVWB     Z11, Y11
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y11, (DX)
+	VPMADDWD   Z6, Z11, Z11
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPACKSSDW  Z12, Z11, Z11
+	VPACKSSDW  Z14, Z13, Z12
+	VPACKSSWB  Z12, Z11, Z13
+	VANDPS     Z3, Z11, Z11
+	VPSUBW     Z7, Z11, Z11
+	VPMULHUW   Z8, Z11, Z11
+	VANDPS     Z3, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VPACKUSWB  Z12, Z11, Z11
+	VPMINUB    Z9, Z11, Z11
+	VPTERNLOGD $0xf2, Z10, Z13, Z11
+	VPERMD     Z11, Z0, Z11
+	VPMADDUBSW Z1, Z11, Z11
+	VPMOVWB    Z11, Y11
+	TESTL      $0x00000002, R11
+	JNZ        stream
+	VMOVUPS    Y11, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VANDPS    Z1, Z16, Z11
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z3, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z2, Z15, Z11
+	VRANGEPS    $0x03, Z4, Z11, Z11
+	VFMADD213PS Z15, Z5, Z11
+	VANDPS      Z2, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z2, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z2, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z20
-	VDIVPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VDIVPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VDIVPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VDIVPS       Z20, Z19, Z19
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z15, Z15
+	VDIVPS.BCST (SI)(R13*4), Z16, Z16
+	VDIVPS.BCST (DI)(R13*4), Z17, Z17
+	VDIVPS.BCST (R8)(R13*4), Z18, Z18
+	JMP         after_divide
 
 adjust:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R11
 	JZ     no_plusZero
-	VXORPS Z20, Z20, Z20
-	VADDPS Z20, Z16, Z16
-	VADDPS Z20, Z17, Z17
-	VADDPS Z20, Z18, Z18
-	VADDPS Z20, Z19, Z19
+	VXORPS Z19, Z19, Z19
+	VADDPS Z19, Z15, Z15
+	VADDPS Z19, Z16, Z16
+	VADDPS Z19, Z17, Z17
+	VADDPS Z19, Z18, Z18
 
 no_plusZero:
 	JMP after_adjust
@@ -2372,7 +2338,7 @@ GLOBL x10011001_1<>(SB), RODATA|NOPTR, $4
 
 // func encodeF32ToFloat4ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToFloat4ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2381,10 +2347,11 @@ TEXT ·encodeF32ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
+	VBROADCASTSS xff800000_1<>+0(SB), Z2
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z3
+	VBROADCASTSS x80808080_1<>+0(SB), Z4
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
 	VBROADCASTSS encodeArgs_lift+0(AX), Z5
 	VBROADCASTSS encodeArgs_weights+0(AX), Z6
@@ -2397,28 +2364,22 @@ TEXT ·encodeF32ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), AX
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
 	PREFETCHT0 128(CX)(SI*1)
 	PREFETCHT0 192(CX)(SI*1)
-	VMOVUPS    (CX), Z16
-	VMOVUPS    64(CX), Z17
-	VMOVUPS    128(CX), Z18
-	VMOVUPS    192(CX), Z19
+	VMOVUPS    (CX), Z15
+	VMOVUPS    64(CX), Z16
+	VMOVUPS    128(CX), Z17
+	VMOVUPS    192(CX), Z18
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z20
-	VMULPS     Z20, Z16, Z16
-	VMOVUPS    64(BX)(R9*4), Z20
-	VMULPS     Z20, Z17, Z17
-	VMOVUPS    128(BX)(R9*4), Z20
-	VMULPS     Z20, Z18, Z18
-	VMOVUPS    192(BX)(R9*4), Z20
-	VMULPS     Z20, Z19, Z19
+	VMULPS     (BX)(R9*4), Z15, Z15
+	VMULPS     64(BX)(R9*4), Z16, Z16
+	VMULPS     128(BX)(R9*4), Z17, Z17
+	VMULPS     192(BX)(R9*4), Z18, Z18
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2427,81 +2388,70 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000100, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, AX
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z11, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z11
-	VPMADDWD    Z6, Z11, Z11
-	VANDPS      Z2, Z12, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z7, Z11, Z11
-	VPMULHUW    Z8, Z11, Z11
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z9, Z11, Z11
-	VPMINUB     Z10, Z15, Z15
-	VORPS       Z15, Z11, Z11
-	VMOVUPS     packOrder<>+0(SB), Z12
-	VPERMD      Z11, Z12, Z11
-	VPMADDUBSW  Z0, Z11, Z11
-	VPMOVWB     Z11, Y11
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y11, (DX)
+	VPMADDWD   Z6, Z11, Z11
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPACKSSDW  Z12, Z11, Z11
+	VPACKSSDW  Z14, Z13, Z12
+	VPACKSSWB  Z12, Z11, Z13
+	VANDPS     Z3, Z11, Z11
+	VPSUBW     Z7, Z11, Z11
+	VPMULHUW   Z8, Z11, Z11
+	VANDPS     Z3, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VPACKUSWB  Z12, Z11, Z11
+	VPMINUB    Z9, Z11, Z11
+	VPTERNLOGD $0xf2, Z10, Z13, Z11
+	VPERMD     Z11, Z0, Z11
+	VPMADDUBSW Z1, Z11, Z11
+	VPMOVWB    Z11, Y11
+	TESTL      $0x00000002, R8
+	JNZ        stream
+	VMOVUPS    Y11, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VANDPS    Z1, Z16, Z11
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z3, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z2, Z15, Z11
+	VRANGEPS    $0x03, Z4, Z11, Z11
+	VFMADD213PS Z15, Z5, Z11
+	VANDPS      Z2, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z2, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z2, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z20
-	VDIVPS  Z20, Z16, Z16
-	VMOVUPS 64(BX)(R9*4), Z20
-	VDIVPS  Z20, Z17, Z17
-	VMOVUPS 128(BX)(R9*4), Z20
-	VDIVPS  Z20, Z18, Z18
-	VMOVUPS 192(BX)(R9*4), Z20
-	VDIVPS  Z20, Z19, Z19
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z15, Z15
+	VDIVPS 64(BX)(R9*4), Z16, Z16
+	VDIVPS 128(BX)(R9*4), Z17, Z17
+	VDIVPS 192(BX)(R9*4), Z18, Z18
+	JMP    after_divide
 
 adjust:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Z20, Z20, Z20
-	VADDPS Z20, Z16, Z16
-	VADDPS Z20, Z17, Z17
-	VADDPS Z20, Z18, Z18
-	VADDPS Z20, Z19, Z19
+	VXORPS Z19, Z19, Z19
+	VADDPS Z19, Z15, Z15
+	VADDPS Z19, Z16, Z16
+	VADDPS Z19, Z17, Z17
+	VADDPS Z19, Z18, Z18
 
 no_plusZero:
 	JMP after_adjust
@@ -2512,259 +2462,25 @@ stream:
 
 // func encodeF32ToInt8BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt8BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS encodeArgs_low+0(AX), Z0
-	VBROADCASTSS encodeArgs_high+0(AX), Z1
-	VBROADCASTSS encodeArgs_offset+0(AX), Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
 	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	PREFETCHT0   128(CX)(SI*1)
-	PREFETCHT0   192(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Z7
-	VMOVUPS      64(CX), Z8
-	VMOVUPS      128(CX), Z9
-	VMOVUPS      192(CX), Z10
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z11
-	VMULPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VMULPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VMULPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VMULPS       Z11, Z10, Z10
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000100, CX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPACKSSDW Z4, Z3, Z3
-	VPACKSSDW Z6, Z5, Z4
-	VPACKSSWB Z4, Z3, Z3
-	VPMAXSB   Z0, Z3, Z3
-	VPMINSB   Z1, Z3, Z3
-	VPADDB    Z2, Z3, Z3
-	VMOVUPS   packOrder<>+0(SB), Z4
-	VPERMD    Z3, Z4, Z3
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Z3, (DX)
-
-after_stream:
-	ADDQ $0x00000040, DX
-
-next:
-	VCVTPS2DQ Z7, Z3
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z11
-	VDIVPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VDIVPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VDIVPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VDIVPS       Z11, Z10, Z10
-	JMP          after_divide
-
-adjust:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z11
-	VADDPS       Z11, Z7, Z7
-	VBROADCASTSS (R15)(R12*4), Z11
-	VADDPS       Z11, Z8, Z8
-	VBROADCASTSS (R15)(R13*4), Z11
-	VADDPS       Z11, Z9, Z9
-	VBROADCASTSS (R15)(R14*4), Z11
-	VADDPS       Z11, Z10, Z10
-
-no_zeroPoint:
-	TESTL       $0x00000020, R8
-	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z7, Z7
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
-
-no_truncate:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Z3, (DX)
-	JMP      after_stream
-
-// func encodeF32ToInt8ElementAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt8ElementAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS encodeArgs_low+0(AX), Z0
-	VBROADCASTSS encodeArgs_high+0(AX), Z1
-	VBROADCASTSS encodeArgs_offset+0(AX), Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (CX)(SI*1)
-	PREFETCHT0 64(CX)(SI*1)
-	PREFETCHT0 128(CX)(SI*1)
-	PREFETCHT0 192(CX)(SI*1)
-	VMOVUPS    (CX), Z7
-	VMOVUPS    64(CX), Z8
-	VMOVUPS    128(CX), Z9
-	VMOVUPS    192(CX), Z10
-	TESTL      $0x00000001, R8
-	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z11
-	VMULPS     Z11, Z7, Z7
-	VMOVUPS    64(BX)(R9*4), Z11
-	VMULPS     Z11, Z8, Z8
-	VMOVUPS    128(BX)(R9*4), Z11
-	VMULPS     Z11, Z9, Z9
-	VMOVUPS    192(BX)(R9*4), Z11
-	VMULPS     Z11, Z10, Z10
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000100, CX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPACKSSDW Z4, Z3, Z3
-	VPACKSSDW Z6, Z5, Z4
-	VPACKSSWB Z4, Z3, Z3
-	VPMAXSB   Z0, Z3, Z3
-	VPMINSB   Z1, Z3, Z3
-	VPADDB    Z2, Z3, Z3
-	VMOVUPS   packOrder<>+0(SB), Z4
-	VPERMD    Z3, Z4, Z3
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Z3, (DX)
-
-after_stream:
-	ADDQ $0x00000040, DX
-
-next:
-	VCVTPS2DQ Z7, Z3
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VMOVUPS (BX)(R9*4), Z11
-	VDIVPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VDIVPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VDIVPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VDIVPS  Z11, Z10, Z10
-	JMP     after_divide
-
-adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z11
-	VADDPS  Z11, Z7, Z7
-	VMOVUPS 64(R11)(R9*4), Z11
-	VADDPS  Z11, Z8, Z8
-	VMOVUPS 128(R11)(R9*4), Z11
-	VADDPS  Z11, Z9, Z9
-	VMOVUPS 192(R11)(R9*4), Z11
-	VADDPS  Z11, Z10, Z10
-
-no_zeroPoint:
-	TESTL       $0x00000020, R8
-	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z7, Z7
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
-
-no_truncate:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Z3, (DX)
-	JMP      after_stream
-
-// func encodeF32ToInt4BlockAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt4BlockAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
 	VBROADCASTSS encodeArgs_low+0(AX), Z1
 	VBROADCASTSS encodeArgs_high+0(AX), Z2
 	VBROADCASTSS encodeArgs_offset+0(AX), Z3
@@ -2772,104 +2488,84 @@ TEXT ·encodeF32ToInt4BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	PREFETCHT0   128(CX)(SI*1)
-	PREFETCHT0   192(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Z8
-	VMOVUPS      64(CX), Z9
-	VMOVUPS      128(CX), Z10
-	VMOVUPS      192(CX), Z11
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z12
-	VMULPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VMULPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VMULPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VMULPS       Z12, Z11, Z11
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	PREFETCHT0  128(CX)(R9*1)
+	PREFETCHT0  192(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VMOVUPS     (CX), Z8
+	VMOVUPS     64(CX), Z9
+	VMOVUPS     128(CX), Z10
+	VMOVUPS     192(CX), Z11
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z8, Z8
+	VMULPS.BCST (SI)(R13*4), Z9, Z9
+	VMULPS.BCST (DI)(R13*4), Z10, Z10
+	VMULPS.BCST (R8)(R13*4), Z11, Z11
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000100, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z5, Z4, Z4
-	VPACKSSDW  Z7, Z6, Z5
-	VPACKSSWB  Z5, Z4, Z4
-	VPMAXSB    Z1, Z4, Z4
-	VPMINSB    Z2, Z4, Z4
-	VPADDB     Z3, Z4, Z4
-	VMOVUPS    packOrder<>+0(SB), Z5
-	VPERMD     Z4, Z5, Z4
-	VPMADDUBSW Z0, Z4, Z4
-	VPMOVWB    Z4, Y4
-	TESTL      $0x00000002, R8
-	JNZ        stream
-	VMOVUPS    Y4, (DX)
+	VPACKSSDW Z5, Z4, Z4
+	VPACKSSDW Z7, Z6, Z5
+	VPACKSSWB Z5, Z4, Z4
+	VPMAXSB   Z1, Z4, Z4
+	VPMINSB   Z2, Z4, Z4
+	VPADDB    Z3, Z4, Z4
+	VPERMD    Z4, Z0, Z4
+	TESTL     $0x00000002, R11
+	JNZ       stream
+	VMOVUPS   Z4, (DX)
 
 after_stream:
-	ADDQ $0x00000020, DX
+	ADDQ $0x00000040, DX
 
 next:
 	VCVTPS2DQ Z8, Z4
 	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
-	SUBQ      $0x00000040, DI
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z12
-	VDIVPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VDIVPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VDIVPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VDIVPS       Z12, Z11, Z11
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z8, Z8
+	VDIVPS.BCST (SI)(R13*4), Z9, Z9
+	VDIVPS.BCST (DI)(R13*4), Z10, Z10
+	VDIVPS.BCST (R8)(R13*4), Z11, Z11
+	JMP         after_divide
 
 adjust:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z12
-	VADDPS       Z12, Z8, Z8
-	VBROADCASTSS (R15)(R12*4), Z12
-	VADDPS       Z12, Z9, Z9
-	VBROADCASTSS (R15)(R13*4), Z12
-	VADDPS       Z12, Z10, Z10
-	VBROADCASTSS (R15)(R14*4), Z12
-	VADDPS       Z12, Z11, Z11
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z8, Z8
+	VADDPS.BCST (SI)(R14*4), Z9, Z9
+	VADDPS.BCST (DI)(R14*4), Z10, Z10
+	VADDPS.BCST (R8)(R14*4), Z11, Z11
 
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
 	VRNDSCALEPS $0x0b, Z8, Z8
 	VRNDSCALEPS $0x0b, Z9, Z9
@@ -2880,12 +2576,12 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Z4, (DX)
 	JMP      after_stream
 
-// func encodeF32ToInt4ElementAVX512(args *byte)
+// func encodeF32ToInt8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt4ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -2894,7 +2590,7 @@ TEXT ·encodeF32ToInt4ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
+	VMOVUPS      packOrder<>+0(SB), Z0
 	VBROADCASTSS encodeArgs_low+0(AX), Z1
 	VBROADCASTSS encodeArgs_high+0(AX), Z2
 	VBROADCASTSS encodeArgs_offset+0(AX), Z3
@@ -2902,7 +2598,6 @@ TEXT ·encodeF32ToInt4ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -2915,14 +2610,10 @@ front:
 	VMOVUPS    192(CX), Z11
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z12
-	VMULPS     Z12, Z8, Z8
-	VMOVUPS    64(BX)(R9*4), Z12
-	VMULPS     Z12, Z9, Z9
-	VMOVUPS    128(BX)(R9*4), Z12
-	VMULPS     Z12, Z10, Z10
-	VMOVUPS    192(BX)(R9*4), Z12
-	VMULPS     Z12, Z11, Z11
+	VMULPS     (BX)(R9*4), Z8, Z8
+	VMULPS     64(BX)(R9*4), Z9, Z9
+	VMULPS     128(BX)(R9*4), Z10, Z10
+	VMULPS     192(BX)(R9*4), Z11, Z11
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -2931,26 +2622,23 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000100, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z5, Z4, Z4
-	VPACKSSDW  Z7, Z6, Z5
-	VPACKSSWB  Z5, Z4, Z4
-	VPMAXSB    Z1, Z4, Z4
-	VPMINSB    Z2, Z4, Z4
-	VPADDB     Z3, Z4, Z4
-	VMOVUPS    packOrder<>+0(SB), Z5
-	VPERMD     Z4, Z5, Z4
-	VPMADDUBSW Z0, Z4, Z4
-	VPMOVWB    Z4, Y4
-	TESTL      $0x00000002, R8
-	JNZ        stream
-	VMOVUPS    Y4, (DX)
+	VPACKSSDW Z5, Z4, Z4
+	VPACKSSDW Z7, Z6, Z5
+	VPACKSSWB Z5, Z4, Z4
+	VPMAXSB   Z1, Z4, Z4
+	VPMINSB   Z2, Z4, Z4
+	VPADDB    Z3, Z4, Z4
+	VPERMD    Z4, Z0, Z4
+	TESTL     $0x00000002, R8
+	JNZ       stream
+	VMOVUPS   Z4, (DX)
 
 after_stream:
-	ADDQ $0x00000020, DX
+	ADDQ $0x00000040, DX
 
 next:
 	VCVTPS2DQ Z8, Z4
@@ -2964,28 +2652,23 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z12
-	VDIVPS  Z12, Z8, Z8
-	VMOVUPS 64(BX)(R9*4), Z12
-	VDIVPS  Z12, Z9, Z9
-	VMOVUPS 128(BX)(R9*4), Z12
-	VDIVPS  Z12, Z10, Z10
-	VMOVUPS 192(BX)(R9*4), Z12
-	VDIVPS  Z12, Z11, Z11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z8, Z8
+	VDIVPS 64(BX)(R9*4), Z9, Z9
+	VDIVPS 128(BX)(R9*4), Z10, Z10
+	VDIVPS 192(BX)(R9*4), Z11, Z11
+	JMP    after_divide
 
 adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z12
-	VADDPS  Z12, Z8, Z8
-	VMOVUPS 64(R11)(R9*4), Z12
-	VADDPS  Z12, Z9, Z9
-	VMOVUPS 128(R11)(R9*4), Z12
-	VADDPS  Z12, Z10, Z10
-	VMOVUPS 192(R11)(R9*4), Z12
-	VADDPS  Z12, Z11, Z11
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Z8, Z8
+	VADDPS 64(BX)(R10*4), Z9, Z9
+	VADDPS 128(BX)(R10*4), Z10, Z10
+	VADDPS 192(BX)(R10*4), Z11, Z11
 
 no_zeroPoint:
 	TESTL       $0x00000020, R8
@@ -2999,22 +2682,31 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Z4, (DX)
 	JMP      after_stream
 
-// func encodeF32ToInt2BlockAVX512(args *byte)
+// func encodeF32ToInt4BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt2BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt4BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x04010401_1<>+0(SB), Z0
-	VBROADCASTSS x00100001_1<>+0(SB), Z1
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
 	VBROADCASTSS encodeArgs_low+0(AX), Z2
 	VBROADCASTSS encodeArgs_high+0(AX), Z3
 	VBROADCASTSS encodeArgs_offset+0(AX), Z4
@@ -3022,47 +2714,35 @@ TEXT ·encodeF32ToInt2BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	PREFETCHT0   128(CX)(SI*1)
-	PREFETCHT0   192(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Z9
-	VMOVUPS      64(CX), Z10
-	VMOVUPS      128(CX), Z11
-	VMOVUPS      192(CX), Z12
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z13
-	VMULPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VMULPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VMULPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VMULPS       Z13, Z12, Z12
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	PREFETCHT0  128(CX)(R9*1)
+	PREFETCHT0  192(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VMOVUPS     (CX), Z9
+	VMOVUPS     64(CX), Z10
+	VMOVUPS     128(CX), Z11
+	VMOVUPS     192(CX), Z12
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z9, Z9
+	VMULPS.BCST (SI)(R13*4), Z10, Z10
+	VMULPS.BCST (DI)(R13*4), Z11, Z11
+	VMULPS.BCST (R8)(R13*4), Z12, Z12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000100, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3072,55 +2752,48 @@ back:
 	VPMAXSB    Z2, Z5, Z5
 	VPMINSB    Z3, Z5, Z5
 	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z0, Z5, Z5
-	VPMADDWD   Z1, Z5, Z5
-	VPMOVDB    Z5, X5
-	TESTL      $0x00000002, R8
+	VPERMD     Z5, Z0, Z5
+	VPMADDUBSW Z1, Z5, Z5
+	VPMOVWB    Z5, Y5
+	TESTL      $0x00000002, R11
 	JNZ        stream
-	VMOVUPS    X5, (DX)
+	VMOVUPS    Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, DX
 
 next:
 	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
-	SUBQ      $0x00000040, DI
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z13
-	VDIVPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VDIVPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VDIVPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VDIVPS       Z13, Z12, Z12
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z9, Z9
+	VDIVPS.BCST (SI)(R13*4), Z10, Z10
+	VDIVPS.BCST (DI)(R13*4), Z11, Z11
+	VDIVPS.BCST (R8)(R13*4), Z12, Z12
+	JMP         after_divide
 
 adjust:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z13
-	VADDPS       Z13, Z9, Z9
-	VBROADCASTSS (R15)(R12*4), Z13
-	VADDPS       Z13, Z10, Z10
-	VBROADCASTSS (R15)(R13*4), Z13
-	VADDPS       Z13, Z11, Z11
-	VBROADCASTSS (R15)(R14*4), Z13
-	VADDPS       Z13, Z12, Z12
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z9, Z9
+	VADDPS.BCST (SI)(R14*4), Z10, Z10
+	VADDPS.BCST (DI)(R14*4), Z11, Z11
+	VADDPS.BCST (R8)(R14*4), Z12, Z12
 
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
 	VRNDSCALEPS $0x0b, Z9, Z9
 	VRNDSCALEPS $0x0b, Z10, Z10
@@ -3131,18 +2804,12 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
-DATA x04010401_1<>+0(SB)/4, $0x04010401
-GLOBL x04010401_1<>(SB), RODATA|NOPTR, $4
-
-DATA x00100001_1<>+0(SB)/4, $0x00100001
-GLOBL x00100001_1<>(SB), RODATA|NOPTR, $4
-
-// func encodeF32ToInt2ElementAVX512(args *byte)
+// func encodeF32ToInt4ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF32ToInt2ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt4ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3151,8 +2818,8 @@ TEXT ·encodeF32ToInt2ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x04010401_1<>+0(SB), Z0
-	VBROADCASTSS x00100001_1<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
 	VBROADCASTSS encodeArgs_low+0(AX), Z2
 	VBROADCASTSS encodeArgs_high+0(AX), Z3
 	VBROADCASTSS encodeArgs_offset+0(AX), Z4
@@ -3160,7 +2827,6 @@ TEXT ·encodeF32ToInt2ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3173,14 +2839,10 @@ front:
 	VMOVUPS    192(CX), Z12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z13
-	VMULPS     Z13, Z9, Z9
-	VMOVUPS    64(BX)(R9*4), Z13
-	VMULPS     Z13, Z10, Z10
-	VMOVUPS    128(BX)(R9*4), Z13
-	VMULPS     Z13, Z11, Z11
-	VMOVUPS    192(BX)(R9*4), Z13
-	VMULPS     Z13, Z12, Z12
+	VMULPS     (BX)(R9*4), Z9, Z9
+	VMULPS     64(BX)(R9*4), Z10, Z10
+	VMULPS     128(BX)(R9*4), Z11, Z11
+	VMULPS     192(BX)(R9*4), Z12, Z12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3189,7 +2851,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000100, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -3199,17 +2861,15 @@ back:
 	VPMAXSB    Z2, Z5, Z5
 	VPMINSB    Z3, Z5, Z5
 	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z0, Z5, Z5
-	VPMADDWD   Z1, Z5, Z5
-	VPMOVDB    Z5, X5
+	VPERMD     Z5, Z0, Z5
+	VPMADDUBSW Z1, Z5, Z5
+	VPMOVWB    Z5, Y5
 	TESTL      $0x00000002, R8
 	JNZ        stream
-	VMOVUPS    X5, (DX)
+	VMOVUPS    Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, DX
 
 next:
 	VCVTPS2DQ Z9, Z5
@@ -3223,28 +2883,23 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z13
-	VDIVPS  Z13, Z9, Z9
-	VMOVUPS 64(BX)(R9*4), Z13
-	VDIVPS  Z13, Z10, Z10
-	VMOVUPS 128(BX)(R9*4), Z13
-	VDIVPS  Z13, Z11, Z11
-	VMOVUPS 192(BX)(R9*4), Z13
-	VDIVPS  Z13, Z12, Z12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z9, Z9
+	VDIVPS 64(BX)(R9*4), Z10, Z10
+	VDIVPS 128(BX)(R9*4), Z11, Z11
+	VDIVPS 192(BX)(R9*4), Z12, Z12
+	JMP    after_divide
 
 adjust:
-	TESTL   $0x00000004, R8
-	JZ      no_zeroPoint
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z13
-	VADDPS  Z13, Z9, Z9
-	VMOVUPS 64(R11)(R9*4), Z13
-	VADDPS  Z13, Z10, Z10
-	VMOVUPS 128(R11)(R9*4), Z13
-	VADDPS  Z13, Z11, Z11
-	VMOVUPS 192(R11)(R9*4), Z13
-	VADDPS  Z13, Z12, Z12
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Z9, Z9
+	VADDPS 64(BX)(R10*4), Z10, Z10
+	VADDPS 128(BX)(R10*4), Z11, Z11
+	VADDPS 192(BX)(R10*4), Z12, Z12
 
 no_zeroPoint:
 	TESTL       $0x00000020, R8
@@ -3258,12 +2913,142 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
-// func encodeF16ToFloat8BlockAVX512(args *byte)
+// func encodeF32ToInt2BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToFloat8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF32ToInt2BlockAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x04010401_1<>+0(SB), Z1
+	VBROADCASTSS x00100001_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	PREFETCHT0  128(CX)(R9*1)
+	PREFETCHT0  192(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VMOVUPS     (CX), Z10
+	VMOVUPS     64(CX), Z11
+	VMOVUPS     128(CX), Z12
+	VMOVUPS     192(CX), Z13
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z10, Z10
+	VMULPS.BCST (SI)(R13*4), Z11, Z11
+	VMULPS.BCST (DI)(R13*4), Z12, Z12
+	VMULPS.BCST (R8)(R13*4), Z13, Z13
+
+after_divide:
+	TESTL $0x0000003c, R11
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000100, CX
+	CMPQ R10, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPACKSSDW  Z7, Z6, Z6
+	VPACKSSDW  Z9, Z8, Z7
+	VPACKSSWB  Z7, Z6, Z6
+	VPMAXSB    Z3, Z6, Z6
+	VPMINSB    Z4, Z6, Z6
+	VPADDB     Z5, Z6, Z6
+	VPERMD     Z6, Z0, Z6
+	VPMADDUBSW Z1, Z6, Z6
+	VPMADDWD   Z2, Z6, Z6
+	VPMOVDB    Z6, X6
+	TESTL      $0x00000002, R11
+	JNZ        stream
+	VMOVUPS    X6, (DX)
+
+after_stream:
+	ADDQ $0x00000010, DX
+
+next:
+	VCVTPS2DQ Z10, Z6
+	VCVTPS2DQ Z11, Z7
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
+	SUBQ      $0x00000040, R10
+	JG        front
+	JE        back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z10, Z10
+	VDIVPS.BCST (SI)(R13*4), Z11, Z11
+	VDIVPS.BCST (DI)(R13*4), Z12, Z12
+	VDIVPS.BCST (R8)(R13*4), Z13, Z13
+	JMP         after_divide
+
+adjust:
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z10, Z10
+	VADDPS.BCST (SI)(R14*4), Z11, Z11
+	VADDPS.BCST (DI)(R14*4), Z12, Z12
+	VADDPS.BCST (R8)(R14*4), Z13, Z13
+
+no_zeroPoint:
+	TESTL       $0x00000020, R11
+	JZ          no_truncate
+	VRNDSCALEPS $0x0b, Z10, Z10
+	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+
+no_truncate:
+	JMP after_adjust
+
+stream:
+	VMOVNTPS X6, (DX)
+	JMP      after_stream
+
+DATA x04010401_1<>+0(SB)/4, $0x04010401
+GLOBL x04010401_1<>(SB), RODATA|NOPTR, $4
+
+DATA x00100001_1<>+0(SB)/4, $0x00100001
+GLOBL x00100001_1<>(SB), RODATA|NOPTR, $4
+
+// func encodeF32ToInt2ElementAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeF32ToInt2ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3272,111 +3057,66 @@ TEXT ·encodeF16ToFloat8BlockAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z0
-	VBROADCASTSS x7f800000_1<>+0(SB), Z1
-	VBROADCASTSS x80808080_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
-	VBROADCASTSS encodeArgs_lift+0(AX), Z4
-	VBROADCASTSS encodeArgs_weights+0(AX), Z5
-	VBROADCASTSS encodeArgs_bias+0(AX), Z6
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z7
-	VBROADCASTSS encodeArgs_high+0(AX), Z8
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z9
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z10
-	VXORPS       Z11, Z11, Z11
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z13, Z13, Z13
-	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), R10
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x04010401_1<>+0(SB), Z1
+	VBROADCASTSS x00100001_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Z16
-	VCVTPH2PS    32(CX), Z17
-	VCVTPH2PS    64(CX), Z18
-	VCVTPH2PS    96(CX), Z19
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z20
-	VMULPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VMULPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VMULPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VMULPS       Z20, Z19, Z19
+	PREFETCHT0 (CX)(SI*1)
+	PREFETCHT0 64(CX)(SI*1)
+	PREFETCHT0 128(CX)(SI*1)
+	PREFETCHT0 192(CX)(SI*1)
+	VMOVUPS    (CX), Z10
+	VMOVUPS    64(CX), Z11
+	VMOVUPS    128(CX), Z12
+	VMOVUPS    192(CX), Z13
+	TESTL      $0x00000001, R8
+	JNZ        divide
+	VMULPS     (BX)(R9*4), Z10, Z10
+	VMULPS     64(BX)(R9*4), Z11, Z11
+	VMULPS     128(BX)(R9*4), Z12, Z12
+	VMULPS     192(BX)(R9*4), Z13, Z13
 
 after_divide:
 	TESTL $0x0000003c, R8
 	JNZ   adjust
 
 after_adjust:
-	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	ADDQ $0x00000100, CX
+	ADDQ $0x00000040, R9
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z1, Z11, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z11
-	VPMADDWD    Z5, Z11, Z11
-	VANDPS      Z1, Z12, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z12
-	VPMADDWD    Z5, Z12, Z12
-	VANDPS      Z1, Z13, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z13
-	VPMADDWD    Z5, Z13, Z13
-	VANDPS      Z1, Z14, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z14
-	VPMADDWD    Z5, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z6, Z11, Z11
-	VPMULHUW    Z7, Z11, Z11
-	VPSUBW      Z6, Z12, Z12
-	VPMULHUW    Z7, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z8, Z11, Z11
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
-
-after_narrowSign:
-	VORPS   Z15, Z11, Z11
-	VMOVUPS packOrder<>+0(SB), Z12
-	VPERMD  Z11, Z12, Z11
-	TESTL   $0x00000002, R8
-	JNZ     stream
-	VMOVUPS Z11, (DX)
+	VPACKSSDW  Z7, Z6, Z6
+	VPACKSSDW  Z9, Z8, Z7
+	VPACKSSWB  Z7, Z6, Z6
+	VPMAXSB    Z3, Z6, Z6
+	VPMINSB    Z4, Z6, Z6
+	VPADDB     Z5, Z6, Z6
+	VPERMD     Z6, Z0, Z6
+	VPMADDUBSW Z1, Z6, Z6
+	VPMADDWD   Z2, Z6, Z6
+	VPMOVDB    Z6, X6
+	TESTL      $0x00000002, R8
+	JNZ        stream
+	VMOVUPS    X6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, DX
+	ADDQ $0x00000010, DX
 
 next:
-	VANDPS    Z0, Z16, Z11
-	VANDPS    Z0, Z17, Z12
-	VANDPS    Z0, Z18, Z13
-	VANDPS    Z0, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z2, Z15, Z15
+	VCVTPS2DQ Z10, Z6
+	VCVTPS2DQ Z11, Z7
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
 	SUBQ      $0x00000040, DI
 	JG        front
 	JE        back
@@ -3384,18 +3124,161 @@ next:
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z20
-	VDIVPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VDIVPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VDIVPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VDIVPS       Z20, Z19, Z19
-	JMP          after_divide
+	VDIVPS (BX)(R9*4), Z10, Z10
+	VDIVPS 64(BX)(R9*4), Z11, Z11
+	VDIVPS 128(BX)(R9*4), Z12, Z12
+	VDIVPS 192(BX)(R9*4), Z13, Z13
+	JMP    after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL  $0x00000004, R8
+	JZ     no_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VADDPS (BX)(R10*4), Z10, Z10
+	VADDPS 64(BX)(R10*4), Z11, Z11
+	VADDPS 128(BX)(R10*4), Z12, Z12
+	VADDPS 192(BX)(R10*4), Z13, Z13
+
+no_zeroPoint:
+	TESTL       $0x00000020, R8
+	JZ          no_truncate
+	VRNDSCALEPS $0x0b, Z10, Z10
+	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+
+no_truncate:
+	JMP after_adjust
+
+stream:
+	VMOVNTPS X6, (DX)
+	JMP      after_stream
+
+// func encodeF16ToFloat8BlockAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeF16ToFloat8BlockAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS xff800000_1<>+0(SB), Z1
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z2
+	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
+	VBROADCASTSS encodeArgs_lift+0(AX), Z5
+	VBROADCASTSS encodeArgs_weights+0(AX), Z6
+	VBROADCASTSS encodeArgs_bias+0(AX), Z7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
+	VBROADCASTSS encodeArgs_high+0(AX), Z9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
+	VXORPS       Z12, Z12, Z12
+	VXORPS       Z13, Z13, Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VCVTPH2PS   (CX), Z16
+	VCVTPH2PS   32(CX), Z17
+	VCVTPH2PS   64(CX), Z18
+	VCVTPH2PS   96(CX), Z19
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z16, Z16
+	VMULPS.BCST (SI)(R13*4), Z17, Z17
+	VMULPS.BCST (DI)(R13*4), Z18, Z18
+	VMULPS.BCST (R8)(R13*4), Z19, Z19
+
+after_divide:
+	TESTL $0x0000003c, R11
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ R10, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPMADDWD   Z6, Z15, Z15
+	VPACKSSDW  Z13, Z12, Z12
+	VPACKSSDW  Z15, Z14, Z13
+	VPACKSSWB  Z13, Z12, Z14
+	VANDPS     Z2, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VANDPS     Z2, Z13, Z13
+	VPSUBW     Z7, Z13, Z13
+	VPMULHUW   Z8, Z13, Z13
+	VPACKUSWB  Z13, Z12, Z12
+	VPMINUB    Z9, Z12, Z12
+	TESTL      $0x00000040, R11
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z3, Z14, Z12
+
+after_narrowSign:
+	VPERMD  Z12, Z0, Z12
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z12, (DX)
+
+after_stream:
+	ADDQ $0x00000040, DX
+
+next:
+	VANDPS      Z1, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z1, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z1, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	VANDPS      Z1, Z19, Z15
+	VRANGEPS    $0x03, Z4, Z15, Z15
+	VFMADD213PS Z19, Z5, Z15
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z16, Z16
+	VDIVPS.BCST (SI)(R13*4), Z17, Z17
+	VDIVPS.BCST (DI)(R13*4), Z18, Z18
+	VDIVPS.BCST (R8)(R13*4), Z19, Z19
+	JMP         after_divide
+
+adjust:
+	TESTL     $0x00000008, R11
 	JZ        no_round
 	VCVTPS2PH $0x00, Z16, Y16
 	VCVTPH2PS Y16, Z16
@@ -3407,7 +3290,7 @@ adjust:
 	VCVTPH2PS Y19, Z19
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R11
 	JZ     no_plusZero
 	VXORPS Z20, Z20, Z20
 	VADDPS Z20, Z16, Z16
@@ -3419,18 +3302,19 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VPADDB  Z10, Z11, Z12
-	VANDPS  Z12, Z15, Z15
-	VPMINUB Z9, Z15, Z15
-	JMP     after_narrowSign
+	VPADDB     Z11, Z12, Z13
+	VPTERNLOGD $0x80, Z3, Z13, Z14
+	VPMINUB    Z10, Z14, Z14
+	VORPS      Z14, Z12, Z12
+	JMP        after_narrowSign
 
 stream:
-	VMOVNTPS Z11, (DX)
+	VMOVNTPS Z12, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3439,23 +3323,22 @@ TEXT ·encodeF16ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z0
-	VBROADCASTSS x7f800000_1<>+0(SB), Z1
-	VBROADCASTSS x80808080_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z3
-	VBROADCASTSS encodeArgs_lift+0(AX), Z4
-	VBROADCASTSS encodeArgs_weights+0(AX), Z5
-	VBROADCASTSS encodeArgs_bias+0(AX), Z6
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z7
-	VBROADCASTSS encodeArgs_high+0(AX), Z8
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z9
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z10
-	VXORPS       Z11, Z11, Z11
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS xff800000_1<>+0(SB), Z1
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z2
+	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
+	VBROADCASTSS encodeArgs_lift+0(AX), Z5
+	VBROADCASTSS encodeArgs_weights+0(AX), Z6
+	VBROADCASTSS encodeArgs_bias+0(AX), Z7
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
+	VBROADCASTSS encodeArgs_high+0(AX), Z9
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
 	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), AX
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -3466,14 +3349,10 @@ front:
 	VCVTPH2PS  96(CX), Z19
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z20
-	VMULPS     Z20, Z16, Z16
-	VMOVUPS    64(BX)(R9*4), Z20
-	VMULPS     Z20, Z17, Z17
-	VMOVUPS    128(BX)(R9*4), Z20
-	VMULPS     Z20, Z18, Z18
-	VMOVUPS    192(BX)(R9*4), Z20
-	VMULPS     Z20, Z19, Z19
+	VMULPS     (BX)(R9*4), Z16, Z16
+	VMULPS     64(BX)(R9*4), Z17, Z17
+	VMULPS     128(BX)(R9*4), Z18, Z18
+	VMULPS     192(BX)(R9*4), Z19, Z19
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3482,73 +3361,63 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, AX
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z1, Z11, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z11
-	VPMADDWD    Z5, Z11, Z11
-	VANDPS      Z1, Z12, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z12
-	VPMADDWD    Z5, Z12, Z12
-	VANDPS      Z1, Z13, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z13
-	VPMADDWD    Z5, Z13, Z13
-	VANDPS      Z1, Z14, Z20
-	VPMAXSD     Z3, Z20, Z20
-	VFMADD231PS Z4, Z20, Z14
-	VPMADDWD    Z5, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z6, Z11, Z11
-	VPMULHUW    Z7, Z11, Z11
-	VPSUBW      Z6, Z12, Z12
-	VPMULHUW    Z7, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z8, Z11, Z11
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPMADDWD   Z6, Z15, Z15
+	VPACKSSDW  Z13, Z12, Z12
+	VPACKSSDW  Z15, Z14, Z13
+	VPACKSSWB  Z13, Z12, Z14
+	VANDPS     Z2, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VANDPS     Z2, Z13, Z13
+	VPSUBW     Z7, Z13, Z13
+	VPMULHUW   Z8, Z13, Z13
+	VPACKUSWB  Z13, Z12, Z12
+	VPMINUB    Z9, Z12, Z12
+	TESTL      $0x00000040, R8
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z3, Z14, Z12
 
 after_narrowSign:
-	VORPS   Z15, Z11, Z11
-	VMOVUPS packOrder<>+0(SB), Z12
-	VPERMD  Z11, Z12, Z11
+	VPERMD  Z12, Z0, Z12
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Z11, (DX)
+	VMOVUPS Z12, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VANDPS    Z0, Z16, Z11
-	VANDPS    Z0, Z17, Z12
-	VANDPS    Z0, Z18, Z13
-	VANDPS    Z0, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z2, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z1, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z1, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z1, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	VANDPS      Z1, Z19, Z15
+	VRANGEPS    $0x03, Z4, Z15, Z15
+	VFMADD213PS Z19, Z5, Z15
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z20
-	VDIVPS  Z20, Z16, Z16
-	VMOVUPS 64(BX)(R9*4), Z20
-	VDIVPS  Z20, Z17, Z17
-	VMOVUPS 128(BX)(R9*4), Z20
-	VDIVPS  Z20, Z18, Z18
-	VMOVUPS 192(BX)(R9*4), Z20
-	VDIVPS  Z20, Z19, Z19
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z16, Z16
+	VDIVPS 64(BX)(R9*4), Z17, Z17
+	VDIVPS 128(BX)(R9*4), Z18, Z18
+	VDIVPS 192(BX)(R9*4), Z19, Z19
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -3575,30 +3444,41 @@ no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VPADDB  Z10, Z11, Z12
-	VANDPS  Z12, Z15, Z15
-	VPMINUB Z9, Z15, Z15
-	JMP     after_narrowSign
+	VPADDB     Z11, Z12, Z13
+	VPTERNLOGD $0x80, Z3, Z13, Z14
+	VPMINUB    Z10, Z14, Z14
+	VORPS      Z14, Z12, Z12
+	JMP        after_narrowSign
 
 stream:
-	VMOVNTPS Z11, (DX)
+	VMOVNTPS Z12, (DX)
 	JMP      after_stream
 
 // func encodeF16ToFloat4BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToFloat4BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat4BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
+	VBROADCASTSS xff800000_1<>+0(SB), Z2
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z3
+	VBROADCASTSS x80808080_1<>+0(SB), Z4
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
 	VBROADCASTSS encodeArgs_lift+0(AX), Z5
 	VBROADCASTSS encodeArgs_weights+0(AX), Z6
@@ -3611,132 +3491,108 @@ TEXT ·encodeF16ToFloat4BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Z16
-	VCVTPH2PS    32(CX), Z17
-	VCVTPH2PS    64(CX), Z18
-	VCVTPH2PS    96(CX), Z19
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z20
-	VMULPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VMULPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VMULPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VMULPS       Z20, Z19, Z19
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VCVTPH2PS   (CX), Z15
+	VCVTPH2PS   32(CX), Z16
+	VCVTPH2PS   64(CX), Z17
+	VCVTPH2PS   96(CX), Z18
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z15, Z15
+	VMULPS.BCST (SI)(R13*4), Z16, Z16
+	VMULPS.BCST (DI)(R13*4), Z17, Z17
+	VMULPS.BCST (R8)(R13*4), Z18, Z18
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z11, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z11
-	VPMADDWD    Z6, Z11, Z11
-	VANDPS      Z2, Z12, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z7, Z11, Z11
-	VPMULHUW    Z8, Z11, Z11
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z9, Z11, Z11
-	VPMINUB     Z10, Z15, Z15
-	VORPS       Z15, Z11, Z11
-	VMOVUPS     packOrder<>+0(SB), Z12
-	VPERMD      Z11, Z12, Z11
-	VPMADDUBSW  Z0, Z11, Z11
-	VPMOVWB     Z11, Y11
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y11, (DX)
+	VPMADDWD   Z6, Z11, Z11
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPACKSSDW  Z12, Z11, Z11
+	VPACKSSDW  Z14, Z13, Z12
+	VPACKSSWB  Z12, Z11, Z13
+	VANDPS     Z3, Z11, Z11
+	VPSUBW     Z7, Z11, Z11
+	VPMULHUW   Z8, Z11, Z11
+	VANDPS     Z3, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VPACKUSWB  Z12, Z11, Z11
+	VPMINUB    Z9, Z11, Z11
+	VPTERNLOGD $0xf2, Z10, Z13, Z11
+	VPERMD     Z11, Z0, Z11
+	VPMADDUBSW Z1, Z11, Z11
+	VPMOVWB    Z11, Y11
+	TESTL      $0x00000002, R11
+	JNZ        stream
+	VMOVUPS    Y11, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VANDPS    Z1, Z16, Z11
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z3, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z2, Z15, Z11
+	VRANGEPS    $0x03, Z4, Z11, Z11
+	VFMADD213PS Z15, Z5, Z11
+	VANDPS      Z2, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z2, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z2, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z20
-	VDIVPS       Z20, Z16, Z16
-	VBROADCASTSS (BX)(R12*4), Z20
-	VDIVPS       Z20, Z17, Z17
-	VBROADCASTSS (BX)(R13*4), Z20
-	VDIVPS       Z20, Z18, Z18
-	VBROADCASTSS (BX)(R14*4), Z20
-	VDIVPS       Z20, Z19, Z19
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z15, Z15
+	VDIVPS.BCST (SI)(R13*4), Z16, Z16
+	VDIVPS.BCST (DI)(R13*4), Z17, Z17
+	VDIVPS.BCST (R8)(R13*4), Z18, Z18
+	JMP         after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R11
 	JZ        no_round
+	VCVTPS2PH $0x00, Z15, Y15
+	VCVTPH2PS Y15, Z15
 	VCVTPS2PH $0x00, Z16, Y16
 	VCVTPH2PS Y16, Z16
 	VCVTPS2PH $0x00, Z17, Y17
 	VCVTPH2PS Y17, Z17
 	VCVTPS2PH $0x00, Z18, Y18
 	VCVTPH2PS Y18, Z18
-	VCVTPS2PH $0x00, Z19, Y19
-	VCVTPH2PS Y19, Z19
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R11
 	JZ     no_plusZero
-	VXORPS Z20, Z20, Z20
-	VADDPS Z20, Z16, Z16
-	VADDPS Z20, Z17, Z17
-	VADDPS Z20, Z18, Z18
-	VADDPS Z20, Z19, Z19
+	VXORPS Z19, Z19, Z19
+	VADDPS Z19, Z15, Z15
+	VADDPS Z19, Z16, Z16
+	VADDPS Z19, Z17, Z17
+	VADDPS Z19, Z18, Z18
 
 no_plusZero:
 	JMP after_adjust
@@ -3747,7 +3603,7 @@ stream:
 
 // func encodeF16ToFloat4ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToFloat4ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -3756,10 +3612,11 @@ TEXT ·encodeF16ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
+	VBROADCASTSS xff800000_1<>+0(SB), Z2
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z3
+	VBROADCASTSS x80808080_1<>+0(SB), Z4
 	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
 	VBROADCASTSS encodeArgs_lift+0(AX), Z5
 	VBROADCASTSS encodeArgs_weights+0(AX), Z6
@@ -3772,26 +3629,20 @@ TEXT ·encodeF16ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z12, Z12, Z12
 	VXORPS       Z13, Z13, Z13
 	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	MOVQ         runArgs_count+0(AX), AX
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VCVTPH2PS  (CX), Z16
-	VCVTPH2PS  32(CX), Z17
-	VCVTPH2PS  64(CX), Z18
-	VCVTPH2PS  96(CX), Z19
+	VCVTPH2PS  (CX), Z15
+	VCVTPH2PS  32(CX), Z16
+	VCVTPH2PS  64(CX), Z17
+	VCVTPH2PS  96(CX), Z18
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z20
-	VMULPS     Z20, Z16, Z16
-	VMOVUPS    64(BX)(R9*4), Z20
-	VMULPS     Z20, Z17, Z17
-	VMOVUPS    128(BX)(R9*4), Z20
-	VMULPS     Z20, Z18, Z18
-	VMOVUPS    192(BX)(R9*4), Z20
-	VMULPS     Z20, Z19, Z19
+	VMULPS     (BX)(R9*4), Z15, Z15
+	VMULPS     64(BX)(R9*4), Z16, Z16
+	VMULPS     128(BX)(R9*4), Z17, Z17
+	VMULPS     192(BX)(R9*4), Z18, Z18
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -3800,93 +3651,82 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, AX
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z11, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z11
-	VPMADDWD    Z6, Z11, Z11
-	VANDPS      Z2, Z12, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z20
-	VPMAXSD     Z4, Z20, Z20
-	VFMADD231PS Z5, Z20, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VPACKSSDW   Z12, Z11, Z11
-	VPACKSSDW   Z14, Z13, Z12
-	VPSUBW      Z7, Z11, Z11
-	VPMULHUW    Z8, Z11, Z11
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPACKUSWB   Z12, Z11, Z11
-	VPMINUB     Z9, Z11, Z11
-	VPMINUB     Z10, Z15, Z15
-	VORPS       Z15, Z11, Z11
-	VMOVUPS     packOrder<>+0(SB), Z12
-	VPERMD      Z11, Z12, Z11
-	VPMADDUBSW  Z0, Z11, Z11
-	VPMOVWB     Z11, Y11
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y11, (DX)
+	VPMADDWD   Z6, Z11, Z11
+	VPMADDWD   Z6, Z12, Z12
+	VPMADDWD   Z6, Z13, Z13
+	VPMADDWD   Z6, Z14, Z14
+	VPACKSSDW  Z12, Z11, Z11
+	VPACKSSDW  Z14, Z13, Z12
+	VPACKSSWB  Z12, Z11, Z13
+	VANDPS     Z3, Z11, Z11
+	VPSUBW     Z7, Z11, Z11
+	VPMULHUW   Z8, Z11, Z11
+	VANDPS     Z3, Z12, Z12
+	VPSUBW     Z7, Z12, Z12
+	VPMULHUW   Z8, Z12, Z12
+	VPACKUSWB  Z12, Z11, Z11
+	VPMINUB    Z9, Z11, Z11
+	VPTERNLOGD $0xf2, Z10, Z13, Z11
+	VPERMD     Z11, Z0, Z11
+	VPMADDUBSW Z1, Z11, Z11
+	VPMOVWB    Z11, Y11
+	TESTL      $0x00000002, R8
+	JNZ        stream
+	VMOVUPS    Y11, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VANDPS    Z1, Z16, Z11
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VPACKSSDW Z17, Z16, Z15
-	VPACKSSDW Z19, Z18, Z20
-	VPACKSSWB Z20, Z15, Z15
-	VANDPS    Z3, Z15, Z15
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z2, Z15, Z11
+	VRANGEPS    $0x03, Z4, Z11, Z11
+	VFMADD213PS Z15, Z5, Z11
+	VANDPS      Z2, Z16, Z12
+	VRANGEPS    $0x03, Z4, Z12, Z12
+	VFMADD213PS Z16, Z5, Z12
+	VANDPS      Z2, Z17, Z13
+	VRANGEPS    $0x03, Z4, Z13, Z13
+	VFMADD213PS Z17, Z5, Z13
+	VANDPS      Z2, Z18, Z14
+	VRANGEPS    $0x03, Z4, Z14, Z14
+	VFMADD213PS Z18, Z5, Z14
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z20
-	VDIVPS  Z20, Z16, Z16
-	VMOVUPS 64(BX)(R9*4), Z20
-	VDIVPS  Z20, Z17, Z17
-	VMOVUPS 128(BX)(R9*4), Z20
-	VDIVPS  Z20, Z18, Z18
-	VMOVUPS 192(BX)(R9*4), Z20
-	VDIVPS  Z20, Z19, Z19
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z15, Z15
+	VDIVPS 64(BX)(R9*4), Z16, Z16
+	VDIVPS 128(BX)(R9*4), Z17, Z17
+	VDIVPS 192(BX)(R9*4), Z18, Z18
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
 	JZ        no_round
+	VCVTPS2PH $0x00, Z15, Y15
+	VCVTPH2PS Y15, Z15
 	VCVTPS2PH $0x00, Z16, Y16
 	VCVTPH2PS Y16, Z16
 	VCVTPS2PH $0x00, Z17, Y17
 	VCVTPH2PS Y17, Z17
 	VCVTPS2PH $0x00, Z18, Y18
 	VCVTPH2PS Y18, Z18
-	VCVTPS2PH $0x00, Z19, Y19
-	VCVTPH2PS Y19, Z19
 
 no_round:
 	TESTL  $0x00000010, R8
 	JZ     no_plusZero
-	VXORPS Z20, Z20, Z20
-	VADDPS Z20, Z16, Z16
-	VADDPS Z20, Z17, Z17
-	VADDPS Z20, Z18, Z18
-	VADDPS Z20, Z19, Z19
+	VXORPS Z19, Z19, Z19
+	VADDPS Z19, Z15, Z15
+	VADDPS Z19, Z16, Z16
+	VADDPS Z19, Z17, Z17
+	VADDPS Z19, Z18, Z18
 
 no_plusZero:
 	JMP after_adjust
@@ -3897,301 +3737,25 @@ stream:
 
 // func encodeF16ToInt8BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt8BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS encodeArgs_low+0(AX), Z0
-	VBROADCASTSS encodeArgs_high+0(AX), Z1
-	VBROADCASTSS encodeArgs_offset+0(AX), Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
 	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Z7
-	VCVTPH2PS    32(CX), Z8
-	VCVTPH2PS    64(CX), Z9
-	VCVTPH2PS    96(CX), Z10
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z11
-	VMULPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VMULPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VMULPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VMULPS       Z11, Z10, Z10
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000080, CX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPACKSSDW Z4, Z3, Z3
-	VPACKSSDW Z6, Z5, Z4
-	VPACKSSWB Z4, Z3, Z3
-	VPMAXSB   Z0, Z3, Z3
-	VPMINSB   Z1, Z3, Z3
-	VPADDB    Z2, Z3, Z3
-	VMOVUPS   packOrder<>+0(SB), Z4
-	VPERMD    Z3, Z4, Z3
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Z3, (DX)
-
-after_stream:
-	ADDQ $0x00000040, DX
-
-next:
-	VCVTPS2DQ Z7, Z3
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z11
-	VDIVPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VDIVPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VDIVPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VDIVPS       Z11, Z10, Z10
-	JMP          after_divide
-
-adjust:
-	TESTL     $0x00000008, R8
-	JZ        no_round
-	VCVTPS2PH $0x00, Z7, Y7
-	VCVTPH2PS Y7, Z7
-	VCVTPS2PH $0x00, Z8, Y8
-	VCVTPH2PS Y8, Z8
-	VCVTPS2PH $0x00, Z9, Y9
-	VCVTPH2PS Y9, Z9
-	VCVTPS2PH $0x00, Z10, Y10
-	VCVTPH2PS Y10, Z10
-
-no_round:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z11
-	VADDPS       Z11, Z7, Z7
-	VBROADCASTSS (R15)(R12*4), Z11
-	VADDPS       Z11, Z8, Z8
-	VBROADCASTSS (R15)(R13*4), Z11
-	VADDPS       Z11, Z9, Z9
-	VBROADCASTSS (R15)(R14*4), Z11
-	VADDPS       Z11, Z10, Z10
-	TESTL        $0x00000008, R8
-	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Z7, Y7
-	VCVTPH2PS    Y7, Z7
-	VCVTPS2PH    $0x00, Z8, Y8
-	VCVTPH2PS    Y8, Z8
-	VCVTPS2PH    $0x00, Z9, Y9
-	VCVTPH2PS    Y9, Z9
-	VCVTPS2PH    $0x00, Z10, Y10
-	VCVTPH2PS    Y10, Z10
-
-no_roundAgain:
-no_zeroPoint:
-	TESTL       $0x00000020, R8
-	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z7, Z7
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
-
-no_truncate:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Z3, (DX)
-	JMP      after_stream
-
-// func encodeF16ToInt8ElementAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt8ElementAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS encodeArgs_low+0(AX), Z0
-	VBROADCASTSS encodeArgs_high+0(AX), Z1
-	VBROADCASTSS encodeArgs_offset+0(AX), Z2
-	VXORPS       Z3, Z3, Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (CX)(SI*1)
-	PREFETCHT0 64(CX)(SI*1)
-	VCVTPH2PS  (CX), Z7
-	VCVTPH2PS  32(CX), Z8
-	VCVTPH2PS  64(CX), Z9
-	VCVTPH2PS  96(CX), Z10
-	TESTL      $0x00000001, R8
-	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z11
-	VMULPS     Z11, Z7, Z7
-	VMOVUPS    64(BX)(R9*4), Z11
-	VMULPS     Z11, Z8, Z8
-	VMOVUPS    128(BX)(R9*4), Z11
-	VMULPS     Z11, Z9, Z9
-	VMOVUPS    192(BX)(R9*4), Z11
-	VMULPS     Z11, Z10, Z10
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000080, CX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPACKSSDW Z4, Z3, Z3
-	VPACKSSDW Z6, Z5, Z4
-	VPACKSSWB Z4, Z3, Z3
-	VPMAXSB   Z0, Z3, Z3
-	VPMINSB   Z1, Z3, Z3
-	VPADDB    Z2, Z3, Z3
-	VMOVUPS   packOrder<>+0(SB), Z4
-	VPERMD    Z3, Z4, Z3
-	TESTL     $0x00000002, R8
-	JNZ       stream
-	VMOVUPS   Z3, (DX)
-
-after_stream:
-	ADDQ $0x00000040, DX
-
-next:
-	VCVTPS2DQ Z7, Z3
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VMOVUPS (BX)(R9*4), Z11
-	VDIVPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VDIVPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VDIVPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VDIVPS  Z11, Z10, Z10
-	JMP     after_divide
-
-adjust:
-	TESTL     $0x00000008, R8
-	JZ        no_round
-	VCVTPS2PH $0x00, Z7, Y7
-	VCVTPH2PS Y7, Z7
-	VCVTPS2PH $0x00, Z8, Y8
-	VCVTPH2PS Y8, Z8
-	VCVTPS2PH $0x00, Z9, Y9
-	VCVTPH2PS Y9, Z9
-	VCVTPS2PH $0x00, Z10, Y10
-	VCVTPH2PS Y10, Z10
-
-no_round:
-	TESTL     $0x00000004, R8
-	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Z11
-	VADDPS    Z11, Z7, Z7
-	VMOVUPS   64(R11)(R9*4), Z11
-	VADDPS    Z11, Z8, Z8
-	VMOVUPS   128(R11)(R9*4), Z11
-	VADDPS    Z11, Z9, Z9
-	VMOVUPS   192(R11)(R9*4), Z11
-	VADDPS    Z11, Z10, Z10
-	TESTL     $0x00000008, R8
-	JZ        no_roundAgain
-	VCVTPS2PH $0x00, Z7, Y7
-	VCVTPH2PS Y7, Z7
-	VCVTPS2PH $0x00, Z8, Y8
-	VCVTPH2PS Y8, Z8
-	VCVTPS2PH $0x00, Z9, Y9
-	VCVTPH2PS Y9, Z9
-	VCVTPS2PH $0x00, Z10, Y10
-	VCVTPH2PS Y10, Z10
-
-no_roundAgain:
-no_zeroPoint:
-	TESTL       $0x00000020, R8
-	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z7, Z7
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
-
-no_truncate:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Z3, (DX)
-	JMP      after_stream
-
-// func encodeF16ToInt4BlockAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt4BlockAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
 	VBROADCASTSS encodeArgs_low+0(AX), Z1
 	VBROADCASTSS encodeArgs_high+0(AX), Z2
 	VBROADCASTSS encodeArgs_offset+0(AX), Z3
@@ -4199,89 +3763,70 @@ TEXT ·encodeF16ToInt4BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Z8
-	VCVTPH2PS    32(CX), Z9
-	VCVTPH2PS    64(CX), Z10
-	VCVTPH2PS    96(CX), Z11
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z12
-	VMULPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VMULPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VMULPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VMULPS       Z12, Z11, Z11
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VCVTPH2PS   (CX), Z8
+	VCVTPH2PS   32(CX), Z9
+	VCVTPH2PS   64(CX), Z10
+	VCVTPH2PS   96(CX), Z11
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z8, Z8
+	VMULPS.BCST (SI)(R13*4), Z9, Z9
+	VMULPS.BCST (DI)(R13*4), Z10, Z10
+	VMULPS.BCST (R8)(R13*4), Z11, Z11
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z5, Z4, Z4
-	VPACKSSDW  Z7, Z6, Z5
-	VPACKSSWB  Z5, Z4, Z4
-	VPMAXSB    Z1, Z4, Z4
-	VPMINSB    Z2, Z4, Z4
-	VPADDB     Z3, Z4, Z4
-	VMOVUPS    packOrder<>+0(SB), Z5
-	VPERMD     Z4, Z5, Z4
-	VPMADDUBSW Z0, Z4, Z4
-	VPMOVWB    Z4, Y4
-	TESTL      $0x00000002, R8
-	JNZ        stream
-	VMOVUPS    Y4, (DX)
+	VPACKSSDW Z5, Z4, Z4
+	VPACKSSDW Z7, Z6, Z5
+	VPACKSSWB Z5, Z4, Z4
+	VPMAXSB   Z1, Z4, Z4
+	VPMINSB   Z2, Z4, Z4
+	VPADDB    Z3, Z4, Z4
+	VPERMD    Z4, Z0, Z4
+	TESTL     $0x00000002, R11
+	JNZ       stream
+	VMOVUPS   Z4, (DX)
 
 after_stream:
-	ADDQ $0x00000020, DX
+	ADDQ $0x00000040, DX
 
 next:
 	VCVTPS2DQ Z8, Z4
 	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
-	SUBQ      $0x00000040, DI
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z12
-	VDIVPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VDIVPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VDIVPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VDIVPS       Z12, Z11, Z11
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z8, Z8
+	VDIVPS.BCST (SI)(R13*4), Z9, Z9
+	VDIVPS.BCST (DI)(R13*4), Z10, Z10
+	VDIVPS.BCST (R8)(R13*4), Z11, Z11
+	JMP         after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R11
 	JZ        no_round
 	VCVTPS2PH $0x00, Z8, Y8
 	VCVTPH2PS Y8, Z8
@@ -4293,31 +3838,30 @@ adjust:
 	VCVTPH2PS Y11, Z11
 
 no_round:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z12
-	VADDPS       Z12, Z8, Z8
-	VBROADCASTSS (R15)(R12*4), Z12
-	VADDPS       Z12, Z9, Z9
-	VBROADCASTSS (R15)(R13*4), Z12
-	VADDPS       Z12, Z10, Z10
-	VBROADCASTSS (R15)(R14*4), Z12
-	VADDPS       Z12, Z11, Z11
-	TESTL        $0x00000008, R8
-	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Z8, Y8
-	VCVTPH2PS    Y8, Z8
-	VCVTPS2PH    $0x00, Z9, Y9
-	VCVTPH2PS    Y9, Z9
-	VCVTPS2PH    $0x00, Z10, Y10
-	VCVTPH2PS    Y10, Z10
-	VCVTPS2PH    $0x00, Z11, Y11
-	VCVTPH2PS    Y11, Z11
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z8, Z8
+	VADDPS.BCST (SI)(R14*4), Z9, Z9
+	VADDPS.BCST (DI)(R14*4), Z10, Z10
+	VADDPS.BCST (R8)(R14*4), Z11, Z11
+	TESTL       $0x00000008, R11
+	JZ          no_roundAgain
+	VCVTPS2PH   $0x00, Z8, Y8
+	VCVTPH2PS   Y8, Z8
+	VCVTPS2PH   $0x00, Z9, Y9
+	VCVTPH2PS   Y9, Z9
+	VCVTPS2PH   $0x00, Z10, Y10
+	VCVTPH2PS   Y10, Z10
+	VCVTPS2PH   $0x00, Z11, Y11
+	VCVTPH2PS   Y11, Z11
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
 	VRNDSCALEPS $0x0b, Z8, Z8
 	VRNDSCALEPS $0x0b, Z9, Z9
@@ -4328,12 +3872,12 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Z4, (DX)
 	JMP      after_stream
 
-// func encodeF16ToInt4ElementAVX512(args *byte)
+// func encodeF16ToInt8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt4ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4342,7 +3886,7 @@ TEXT ·encodeF16ToInt4ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x10011001_1<>+0(SB), Z0
+	VMOVUPS      packOrder<>+0(SB), Z0
 	VBROADCASTSS encodeArgs_low+0(AX), Z1
 	VBROADCASTSS encodeArgs_high+0(AX), Z2
 	VBROADCASTSS encodeArgs_offset+0(AX), Z3
@@ -4350,7 +3894,6 @@ TEXT ·encodeF16ToInt4ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z5, Z5, Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -4361,14 +3904,10 @@ front:
 	VCVTPH2PS  96(CX), Z11
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z12
-	VMULPS     Z12, Z8, Z8
-	VMOVUPS    64(BX)(R9*4), Z12
-	VMULPS     Z12, Z9, Z9
-	VMOVUPS    128(BX)(R9*4), Z12
-	VMULPS     Z12, Z10, Z10
-	VMOVUPS    192(BX)(R9*4), Z12
-	VMULPS     Z12, Z11, Z11
+	VMULPS     (BX)(R9*4), Z8, Z8
+	VMULPS     64(BX)(R9*4), Z9, Z9
+	VMULPS     128(BX)(R9*4), Z10, Z10
+	VMULPS     192(BX)(R9*4), Z11, Z11
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4377,26 +3916,23 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z5, Z4, Z4
-	VPACKSSDW  Z7, Z6, Z5
-	VPACKSSWB  Z5, Z4, Z4
-	VPMAXSB    Z1, Z4, Z4
-	VPMINSB    Z2, Z4, Z4
-	VPADDB     Z3, Z4, Z4
-	VMOVUPS    packOrder<>+0(SB), Z5
-	VPERMD     Z4, Z5, Z4
-	VPMADDUBSW Z0, Z4, Z4
-	VPMOVWB    Z4, Y4
-	TESTL      $0x00000002, R8
-	JNZ        stream
-	VMOVUPS    Y4, (DX)
+	VPACKSSDW Z5, Z4, Z4
+	VPACKSSDW Z7, Z6, Z5
+	VPACKSSWB Z5, Z4, Z4
+	VPMAXSB   Z1, Z4, Z4
+	VPMINSB   Z2, Z4, Z4
+	VPADDB    Z3, Z4, Z4
+	VPERMD    Z4, Z0, Z4
+	TESTL     $0x00000002, R8
+	JNZ       stream
+	VMOVUPS   Z4, (DX)
 
 after_stream:
-	ADDQ $0x00000020, DX
+	ADDQ $0x00000040, DX
 
 next:
 	VCVTPS2DQ Z8, Z4
@@ -4410,15 +3946,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z12
-	VDIVPS  Z12, Z8, Z8
-	VMOVUPS 64(BX)(R9*4), Z12
-	VDIVPS  Z12, Z9, Z9
-	VMOVUPS 128(BX)(R9*4), Z12
-	VDIVPS  Z12, Z10, Z10
-	VMOVUPS 192(BX)(R9*4), Z12
-	VDIVPS  Z12, Z11, Z11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z8, Z8
+	VDIVPS 64(BX)(R9*4), Z9, Z9
+	VDIVPS 128(BX)(R9*4), Z10, Z10
+	VDIVPS 192(BX)(R9*4), Z11, Z11
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -4435,15 +3967,14 @@ adjust:
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Z12
-	VADDPS    Z12, Z8, Z8
-	VMOVUPS   64(R11)(R9*4), Z12
-	VADDPS    Z12, Z9, Z9
-	VMOVUPS   128(R11)(R9*4), Z12
-	VADDPS    Z12, Z10, Z10
-	VMOVUPS   192(R11)(R9*4), Z12
-	VADDPS    Z12, Z11, Z11
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Z8, Z8
+	VADDPS    64(BX)(R10*4), Z9, Z9
+	VADDPS    128(BX)(R10*4), Z10, Z10
+	VADDPS    192(BX)(R10*4), Z11, Z11
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
 	VCVTPS2PH $0x00, Z8, Y8
@@ -4468,22 +3999,31 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y4, (DX)
+	VMOVNTPS Z4, (DX)
 	JMP      after_stream
 
-// func encodeF16ToInt2BlockAVX512(args *byte)
+// func encodeF16ToInt4BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt2BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt4BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x04010401_1<>+0(SB), Z0
-	VBROADCASTSS x00100001_1<>+0(SB), Z1
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
 	VBROADCASTSS encodeArgs_low+0(AX), Z2
 	VBROADCASTSS encodeArgs_high+0(AX), Z3
 	VBROADCASTSS encodeArgs_offset+0(AX), Z4
@@ -4491,45 +4031,33 @@ TEXT ·encodeF16ToInt2BlockAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VCVTPH2PS    (CX), Z9
-	VCVTPH2PS    32(CX), Z10
-	VCVTPH2PS    64(CX), Z11
-	VCVTPH2PS    96(CX), Z12
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z13
-	VMULPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VMULPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VMULPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VMULPS       Z13, Z12, Z12
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VCVTPH2PS   (CX), Z9
+	VCVTPH2PS   32(CX), Z10
+	VCVTPH2PS   64(CX), Z11
+	VCVTPH2PS   96(CX), Z12
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z9, Z9
+	VMULPS.BCST (SI)(R13*4), Z10, Z10
+	VMULPS.BCST (DI)(R13*4), Z11, Z11
+	VMULPS.BCST (R8)(R13*4), Z12, Z12
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4539,42 +4067,36 @@ back:
 	VPMAXSB    Z2, Z5, Z5
 	VPMINSB    Z3, Z5, Z5
 	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z0, Z5, Z5
-	VPMADDWD   Z1, Z5, Z5
-	VPMOVDB    Z5, X5
-	TESTL      $0x00000002, R8
+	VPERMD     Z5, Z0, Z5
+	VPMADDUBSW Z1, Z5, Z5
+	VPMOVWB    Z5, Y5
+	TESTL      $0x00000002, R11
 	JNZ        stream
-	VMOVUPS    X5, (DX)
+	VMOVUPS    Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, DX
 
 next:
 	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
-	SUBQ      $0x00000040, DI
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z13
-	VDIVPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VDIVPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VDIVPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VDIVPS       Z13, Z12, Z12
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z9, Z9
+	VDIVPS.BCST (SI)(R13*4), Z10, Z10
+	VDIVPS.BCST (DI)(R13*4), Z11, Z11
+	VDIVPS.BCST (R8)(R13*4), Z12, Z12
+	JMP         after_divide
 
 adjust:
-	TESTL     $0x00000008, R8
+	TESTL     $0x00000008, R11
 	JZ        no_round
 	VCVTPS2PH $0x00, Z9, Y9
 	VCVTPH2PS Y9, Z9
@@ -4586,31 +4108,30 @@ adjust:
 	VCVTPH2PS Y12, Z12
 
 no_round:
-	TESTL        $0x00000004, R8
-	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z13
-	VADDPS       Z13, Z9, Z9
-	VBROADCASTSS (R15)(R12*4), Z13
-	VADDPS       Z13, Z10, Z10
-	VBROADCASTSS (R15)(R13*4), Z13
-	VADDPS       Z13, Z11, Z11
-	VBROADCASTSS (R15)(R14*4), Z13
-	VADDPS       Z13, Z12, Z12
-	TESTL        $0x00000008, R8
-	JZ           no_roundAgain
-	VCVTPS2PH    $0x00, Z9, Y9
-	VCVTPH2PS    Y9, Z9
-	VCVTPS2PH    $0x00, Z10, Y10
-	VCVTPH2PS    Y10, Z10
-	VCVTPS2PH    $0x00, Z11, Y11
-	VCVTPH2PS    Y11, Z11
-	VCVTPS2PH    $0x00, Z12, Y12
-	VCVTPH2PS    Y12, Z12
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z9, Z9
+	VADDPS.BCST (SI)(R14*4), Z10, Z10
+	VADDPS.BCST (DI)(R14*4), Z11, Z11
+	VADDPS.BCST (R8)(R14*4), Z12, Z12
+	TESTL       $0x00000008, R11
+	JZ          no_roundAgain
+	VCVTPS2PH   $0x00, Z9, Y9
+	VCVTPH2PS   Y9, Z9
+	VCVTPS2PH   $0x00, Z10, Y10
+	VCVTPH2PS   Y10, Z10
+	VCVTPS2PH   $0x00, Z11, Y11
+	VCVTPH2PS   Y11, Z11
+	VCVTPS2PH   $0x00, Z12, Y12
+	VCVTPH2PS   Y12, Z12
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
 	VRNDSCALEPS $0x0b, Z9, Z9
 	VRNDSCALEPS $0x0b, Z10, Z10
@@ -4621,12 +4142,12 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
-// func encodeF16ToInt2ElementAVX512(args *byte)
+// func encodeF16ToInt4ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeF16ToInt2ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt4ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4635,8 +4156,8 @@ TEXT ·encodeF16ToInt2ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VBROADCASTSS x04010401_1<>+0(SB), Z0
-	VBROADCASTSS x00100001_1<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x10011001_1<>+0(SB), Z1
 	VBROADCASTSS encodeArgs_low+0(AX), Z2
 	VBROADCASTSS encodeArgs_high+0(AX), Z3
 	VBROADCASTSS encodeArgs_offset+0(AX), Z4
@@ -4644,7 +4165,6 @@ TEXT ·encodeF16ToInt2ElementAVX512(SB), NOSPLIT, $0-8
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
@@ -4655,14 +4175,10 @@ front:
 	VCVTPH2PS  96(CX), Z12
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z13
-	VMULPS     Z13, Z9, Z9
-	VMOVUPS    64(BX)(R9*4), Z13
-	VMULPS     Z13, Z10, Z10
-	VMOVUPS    128(BX)(R9*4), Z13
-	VMULPS     Z13, Z11, Z11
-	VMOVUPS    192(BX)(R9*4), Z13
-	VMULPS     Z13, Z12, Z12
+	VMULPS     (BX)(R9*4), Z9, Z9
+	VMULPS     64(BX)(R9*4), Z10, Z10
+	VMULPS     128(BX)(R9*4), Z11, Z11
+	VMULPS     192(BX)(R9*4), Z12, Z12
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4671,7 +4187,7 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
@@ -4681,17 +4197,15 @@ back:
 	VPMAXSB    Z2, Z5, Z5
 	VPMINSB    Z3, Z5, Z5
 	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z0, Z5, Z5
-	VPMADDWD   Z1, Z5, Z5
-	VPMOVDB    Z5, X5
+	VPERMD     Z5, Z0, Z5
+	VPMADDUBSW Z1, Z5, Z5
+	VPMOVWB    Z5, Y5
 	TESTL      $0x00000002, R8
 	JNZ        stream
-	VMOVUPS    X5, (DX)
+	VMOVUPS    Y5, (DX)
 
 after_stream:
-	ADDQ $0x00000010, DX
+	ADDQ $0x00000020, DX
 
 next:
 	VCVTPS2DQ Z9, Z5
@@ -4705,15 +4219,11 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z13
-	VDIVPS  Z13, Z9, Z9
-	VMOVUPS 64(BX)(R9*4), Z13
-	VDIVPS  Z13, Z10, Z10
-	VMOVUPS 128(BX)(R9*4), Z13
-	VDIVPS  Z13, Z11, Z11
-	VMOVUPS 192(BX)(R9*4), Z13
-	VDIVPS  Z13, Z12, Z12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z9, Z9
+	VDIVPS 64(BX)(R9*4), Z10, Z10
+	VDIVPS 128(BX)(R9*4), Z11, Z11
+	VDIVPS 192(BX)(R9*4), Z12, Z12
+	JMP    after_divide
 
 adjust:
 	TESTL     $0x00000008, R8
@@ -4730,15 +4240,14 @@ adjust:
 no_round:
 	TESTL     $0x00000004, R8
 	JZ        no_zeroPoint
-	MOVQ      runArgs_zeros+0(AX), R11
-	VMOVUPS   (R11)(R9*4), Z13
-	VADDPS    Z13, Z9, Z9
-	VMOVUPS   64(R11)(R9*4), Z13
-	VADDPS    Z13, Z10, Z10
-	VMOVUPS   128(R11)(R9*4), Z13
-	VADDPS    Z13, Z11, Z11
-	VMOVUPS   192(R11)(R9*4), Z13
-	VADDPS    Z13, Z12, Z12
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Z9, Z9
+	VADDPS    64(BX)(R10*4), Z10, Z10
+	VADDPS    128(BX)(R10*4), Z11, Z11
+	VADDPS    192(BX)(R10*4), Z12, Z12
 	TESTL     $0x00000008, R8
 	JZ        no_roundAgain
 	VCVTPS2PH $0x00, Z9, Y9
@@ -4763,12 +4272,157 @@ no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X5, (DX)
+	VMOVNTPS Y5, (DX)
 	JMP      after_stream
 
-// func encodeBF16ToFloat8BlockAVX512(args *byte)
+// func encodeF16ToInt2BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToFloat8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeF16ToInt2BlockAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x04010401_1<>+0(SB), Z1
+	VBROADCASTSS x00100001_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VCVTPH2PS   (CX), Z10
+	VCVTPH2PS   32(CX), Z11
+	VCVTPH2PS   64(CX), Z12
+	VCVTPH2PS   96(CX), Z13
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z10, Z10
+	VMULPS.BCST (SI)(R13*4), Z11, Z11
+	VMULPS.BCST (DI)(R13*4), Z12, Z12
+	VMULPS.BCST (R8)(R13*4), Z13, Z13
+
+after_divide:
+	TESTL $0x0000003c, R11
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ R10, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPACKSSDW  Z7, Z6, Z6
+	VPACKSSDW  Z9, Z8, Z7
+	VPACKSSWB  Z7, Z6, Z6
+	VPMAXSB    Z3, Z6, Z6
+	VPMINSB    Z4, Z6, Z6
+	VPADDB     Z5, Z6, Z6
+	VPERMD     Z6, Z0, Z6
+	VPMADDUBSW Z1, Z6, Z6
+	VPMADDWD   Z2, Z6, Z6
+	VPMOVDB    Z6, X6
+	TESTL      $0x00000002, R11
+	JNZ        stream
+	VMOVUPS    X6, (DX)
+
+after_stream:
+	ADDQ $0x00000010, DX
+
+next:
+	VCVTPS2DQ Z10, Z6
+	VCVTPS2DQ Z11, Z7
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
+	SUBQ      $0x00000040, R10
+	JG        front
+	JE        back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z10, Z10
+	VDIVPS.BCST (SI)(R13*4), Z11, Z11
+	VDIVPS.BCST (DI)(R13*4), Z12, Z12
+	VDIVPS.BCST (R8)(R13*4), Z13, Z13
+	JMP         after_divide
+
+adjust:
+	TESTL     $0x00000008, R11
+	JZ        no_round
+	VCVTPS2PH $0x00, Z10, Y10
+	VCVTPH2PS Y10, Z10
+	VCVTPS2PH $0x00, Z11, Y11
+	VCVTPH2PS Y11, Z11
+	VCVTPS2PH $0x00, Z12, Y12
+	VCVTPH2PS Y12, Z12
+	VCVTPS2PH $0x00, Z13, Y13
+	VCVTPH2PS Y13, Z13
+
+no_round:
+	TESTL       $0x00000004, R11
+	JZ          no_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VADDPS.BCST (BX)(R14*4), Z10, Z10
+	VADDPS.BCST (SI)(R14*4), Z11, Z11
+	VADDPS.BCST (DI)(R14*4), Z12, Z12
+	VADDPS.BCST (R8)(R14*4), Z13, Z13
+	TESTL       $0x00000008, R11
+	JZ          no_roundAgain
+	VCVTPS2PH   $0x00, Z10, Y10
+	VCVTPH2PS   Y10, Z10
+	VCVTPS2PH   $0x00, Z11, Y11
+	VCVTPH2PS   Y11, Z11
+	VCVTPS2PH   $0x00, Z12, Y12
+	VCVTPH2PS   Y12, Z12
+	VCVTPS2PH   $0x00, Z13, Y13
+	VCVTPH2PS   Y13, Z13
+
+no_roundAgain:
+no_zeroPoint:
+	TESTL       $0x00000020, R11
+	JZ          no_truncate
+	VRNDSCALEPS $0x0b, Z10, Z10
+	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+
+no_truncate:
+	JMP after_adjust
+
+stream:
+	VMOVNTPS X6, (DX)
+	JMP      after_stream
+
+// func encodeF16ToInt2ElementAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeF16ToInt2ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -4777,60 +4431,30 @@ TEXT ·encodeBF16ToFloat8BlockAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
-	VBROADCASTSS encodeArgs_lift+0(AX), Z5
-	VBROADCASTSS encodeArgs_weights+0(AX), Z6
-	VBROADCASTSS encodeArgs_bias+0(AX), Z7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
-	VBROADCASTSS encodeArgs_high+0(AX), Z9
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z13, Z13, Z13
-	VXORPS       Z14, Z14, Z14
-	VXORPS       Z15, Z15, Z15
-	VXORPS       Z16, Z16, Z16
-	MOVQ         runArgs_count+0(AX), R10
+	VMOVUPS      packOrder<>+0(SB), Z0
+	VBROADCASTSS x04010401_1<>+0(SB), Z1
+	VBROADCASTSS x00100001_1<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
+	VXORPS       Z6, Z6, Z6
+	VXORPS       Z7, Z7, Z7
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y17
-	VPERMW.Z     Z17, Z0, K1, Z17
-	VMOVUPS      32(CX), Y18
-	VPERMW.Z     Z18, Z0, K1, Z18
-	VMOVUPS      64(CX), Y19
-	VPERMW.Z     Z19, Z0, K1, Z19
-	VMOVUPS      96(CX), Y20
-	VPERMW.Z     Z20, Z0, K1, Z20
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z21
-	VMULPS       Z21, Z17, Z17
-	VBROADCASTSS (BX)(R12*4), Z21
-	VMULPS       Z21, Z18, Z18
-	VBROADCASTSS (BX)(R13*4), Z21
-	VMULPS       Z21, Z19, Z19
-	VBROADCASTSS (BX)(R14*4), Z21
-	VMULPS       Z21, Z20, Z20
+	PREFETCHT0 (CX)(SI*1)
+	PREFETCHT0 64(CX)(SI*1)
+	VCVTPH2PS  (CX), Z10
+	VCVTPH2PS  32(CX), Z11
+	VCVTPH2PS  64(CX), Z12
+	VCVTPH2PS  96(CX), Z13
+	TESTL      $0x00000001, R8
+	JNZ        divide
+	VMULPS     (BX)(R9*4), Z10, Z10
+	VMULPS     64(BX)(R9*4), Z11, Z11
+	VMULPS     128(BX)(R9*4), Z12, Z12
+	VMULPS     192(BX)(R9*4), Z13, Z13
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -4838,57 +4462,33 @@ after_divide:
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	ADDQ $0x00000040, R9
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z12, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VANDPS      Z2, Z15, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z15
-	VPMADDWD    Z6, Z15, Z15
-	VPACKSSDW   Z13, Z12, Z12
-	VPACKSSDW   Z15, Z14, Z13
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPSUBW      Z7, Z13, Z13
-	VPMULHUW    Z8, Z13, Z13
-	VPACKUSWB   Z13, Z12, Z12
-	VPMINUB     Z9, Z12, Z12
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
-
-after_narrowSign:
-	VORPS   Z16, Z12, Z12
-	VMOVUPS packOrder<>+0(SB), Z13
-	VPERMD  Z12, Z13, Z12
-	TESTL   $0x00000002, R8
-	JNZ     stream
-	VMOVUPS Z12, (DX)
+	VPACKSSDW  Z7, Z6, Z6
+	VPACKSSDW  Z9, Z8, Z7
+	VPACKSSWB  Z7, Z6, Z6
+	VPMAXSB    Z3, Z6, Z6
+	VPMINSB    Z4, Z6, Z6
+	VPADDB     Z5, Z6, Z6
+	VPERMD     Z6, Z0, Z6
+	VPMADDUBSW Z1, Z6, Z6
+	VPMADDWD   Z2, Z6, Z6
+	VPMOVDB    Z6, X6
+	TESTL      $0x00000002, R8
+	JNZ        stream
+	VMOVUPS    X6, (DX)
 
 after_stream:
-	ADDQ $0x00000040, DX
+	ADDQ $0x00000010, DX
 
 next:
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VANDPS    Z1, Z20, Z15
-	VPACKSSDW Z18, Z17, Z16
-	VPACKSSDW Z20, Z19, Z21
-	VPACKSSWB Z21, Z16, Z16
-	VANDPS    Z3, Z16, Z16
+	VCVTPS2DQ Z10, Z6
+	VCVTPS2DQ Z11, Z7
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
 	SUBQ      $0x00000040, DI
 	JG        front
 	JE        back
@@ -4896,68 +4496,257 @@ next:
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z21
-	VDIVPS       Z21, Z17, Z17
-	VBROADCASTSS (BX)(R12*4), Z21
-	VDIVPS       Z21, Z18, Z18
-	VBROADCASTSS (BX)(R13*4), Z21
-	VDIVPS       Z21, Z19, Z19
-	VBROADCASTSS (BX)(R14*4), Z21
-	VDIVPS       Z21, Z20, Z20
-	JMP          after_divide
+	VDIVPS (BX)(R9*4), Z10, Z10
+	VDIVPS 64(BX)(R9*4), Z11, Z11
+	VDIVPS 128(BX)(R9*4), Z12, Z12
+	VDIVPS 192(BX)(R9*4), Z13, Z13
+	JMP    after_divide
 
 adjust:
-	TESTL       $0x00000008, R8
+	TESTL     $0x00000008, R8
+	JZ        no_round
+	VCVTPS2PH $0x00, Z10, Y10
+	VCVTPH2PS Y10, Z10
+	VCVTPS2PH $0x00, Z11, Y11
+	VCVTPH2PS Y11, Z11
+	VCVTPS2PH $0x00, Z12, Y12
+	VCVTPH2PS Y12, Z12
+	VCVTPS2PH $0x00, Z13, Y13
+	VCVTPH2PS Y13, Z13
+
+no_round:
+	TESTL     $0x00000004, R8
+	JZ        no_zeroPoint
+	MOVQ      runArgs_zeros+0(AX), R10
+	SUBQ      BX, R10
+	SARQ      $0x02, R10
+	ADDQ      R9, R10
+	VADDPS    (BX)(R10*4), Z10, Z10
+	VADDPS    64(BX)(R10*4), Z11, Z11
+	VADDPS    128(BX)(R10*4), Z12, Z12
+	VADDPS    192(BX)(R10*4), Z13, Z13
+	TESTL     $0x00000008, R8
+	JZ        no_roundAgain
+	VCVTPS2PH $0x00, Z10, Y10
+	VCVTPH2PS Y10, Z10
+	VCVTPS2PH $0x00, Z11, Y11
+	VCVTPH2PS Y11, Z11
+	VCVTPS2PH $0x00, Z12, Y12
+	VCVTPH2PS Y12, Z12
+	VCVTPS2PH $0x00, Z13, Y13
+	VCVTPH2PS Y13, Z13
+
+no_roundAgain:
+no_zeroPoint:
+	TESTL       $0x00000020, R8
+	JZ          no_truncate
+	VRNDSCALEPS $0x0b, Z10, Z10
+	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+
+no_truncate:
+	JMP after_adjust
+
+stream:
+	VMOVNTPS X6, (DX)
+	JMP      after_stream
+
+// func encodeBF16ToFloat8BlockAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeBF16ToFloat8BlockAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	MOVL         $0xaaaaaaaa, R13
+	KMOVD        R13, K1
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS xff800000_1<>+0(SB), Z3
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z4
+	VBROADCASTSS x80808080_1<>+0(SB), Z5
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z6
+	VBROADCASTSS encodeArgs_lift+0(AX), Z7
+	VBROADCASTSS encodeArgs_weights+0(AX), Z8
+	VBROADCASTSS encodeArgs_bias+0(AX), Z9
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z10
+	VBROADCASTSS encodeArgs_high+0(AX), Z11
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z12
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	VXORPS       Z16, Z16, Z16
+	VXORPS       Z17, Z17, Z17
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VPERMW.Z    (CX), Z0, K1, Z18
+	VPERMW.Z    (CX), Z1, K1, Z19
+	VPERMW.Z    64(CX), Z0, K1, Z20
+	VPERMW.Z    64(CX), Z1, K1, Z21
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z18, Z18
+	VMULPS.BCST (SI)(R13*4), Z19, Z19
+	VMULPS.BCST (DI)(R13*4), Z20, Z20
+	VMULPS.BCST (R8)(R13*4), Z21, Z21
+
+after_divide:
+	TESTL $0x0000003c, R11
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ R10, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPMADDWD   Z8, Z14, Z14
+	VPMADDWD   Z8, Z15, Z15
+	VPMADDWD   Z8, Z16, Z16
+	VPMADDWD   Z8, Z17, Z17
+	VPACKSSDW  Z15, Z14, Z14
+	VPACKSSDW  Z17, Z16, Z15
+	VPACKSSWB  Z15, Z14, Z16
+	VANDPS     Z4, Z14, Z14
+	VPSUBW     Z9, Z14, Z14
+	VPMULHUW   Z10, Z14, Z14
+	VANDPS     Z4, Z15, Z15
+	VPSUBW     Z9, Z15, Z15
+	VPMULHUW   Z10, Z15, Z15
+	VPACKUSWB  Z15, Z14, Z14
+	VPMINUB    Z11, Z14, Z14
+	TESTL      $0x00000040, R11
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z5, Z16, Z14
+
+after_narrowSign:
+	VPERMD  Z14, Z2, Z14
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z14, (DX)
+
+after_stream:
+	ADDQ $0x00000040, DX
+
+next:
+	VANDPS      Z3, Z18, Z14
+	VRANGEPS    $0x03, Z6, Z14, Z14
+	VFMADD213PS Z18, Z7, Z14
+	VANDPS      Z3, Z19, Z15
+	VRANGEPS    $0x03, Z6, Z15, Z15
+	VFMADD213PS Z19, Z7, Z15
+	VANDPS      Z3, Z20, Z16
+	VRANGEPS    $0x03, Z6, Z16, Z16
+	VFMADD213PS Z20, Z7, Z16
+	VANDPS      Z3, Z21, Z17
+	VRANGEPS    $0x03, Z6, Z17, Z17
+	VFMADD213PS Z21, Z7, Z17
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z18, Z18
+	VDIVPS.BCST (SI)(R13*4), Z19, Z19
+	VDIVPS.BCST (DI)(R13*4), Z20, Z20
+	VDIVPS.BCST (R8)(R13*4), Z21, Z21
+	JMP         after_divide
+
+adjust:
+	TESTL       $0x00000008, R11
 	JZ          no_round
-	TESTL       $0x00000010, R8
+	TESTL       $0x00000010, R11
 	JZ          no_flush
-	VXORPS      Z21, Z21, Z21
-	VMULPS      x37800000_16<>+0(SB), Z17, Z17
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z17
+	VXORPS      Z22, Z22, Z22
 	VMULPS      x37800000_16<>+0(SB), Z18, Z18
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z18
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z18
 	VMULPS      x37800000_16<>+0(SB), Z19, Z19
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z19
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z19
 	VMULPS      x37800000_16<>+0(SB), Z20, Z20
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z20
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z20
+	VMULPS      x37800000_16<>+0(SB), Z21, Z21
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z21
 
 no_flush:
-	VBROADCASTSS x47800000_1<>+0(SB), Z21
-	VMOVAPS      Z17, Z22
-	VFMSUB231PS  Z21, Z17, Z22
-	VFMSUB132PS  Z21, Z22, Z17
-	VMOVAPS      Z18, Z22
-	VFMSUB231PS  Z21, Z18, Z22
-	VFMSUB132PS  Z21, Z22, Z18
-	VMOVAPS      Z19, Z22
-	VFMSUB231PS  Z21, Z19, Z22
-	VFMSUB132PS  Z21, Z22, Z19
-	VMOVAPS      Z20, Z22
-	VFMSUB231PS  Z21, Z20, Z22
-	VFMSUB132PS  Z21, Z22, Z20
+	VBROADCASTSS x47800000_1<>+0(SB), Z22
+	VMOVAPS      Z18, Z23
+	VFMSUB231PS  Z22, Z18, Z23
+	VFMSUB132PS  Z22, Z23, Z18
+	VMOVAPS      Z19, Z23
+	VFMSUB231PS  Z22, Z19, Z23
+	VFMSUB132PS  Z22, Z23, Z19
+	VMOVAPS      Z20, Z23
+	VFMSUB231PS  Z22, Z20, Z23
+	VFMSUB132PS  Z22, Z23, Z20
+	VMOVAPS      Z21, Z23
+	VFMSUB231PS  Z22, Z21, Z23
+	VFMSUB132PS  Z22, Z23, Z21
 	JMP          after_adjust
 
 no_round:
-	TESTL  $0x00000010, R8
+	TESTL  $0x00000010, R11
 	JZ     no_plusZero
-	VXORPS Z21, Z21, Z21
-	VADDPS Z21, Z17, Z17
-	VADDPS Z21, Z18, Z18
-	VADDPS Z21, Z19, Z19
-	VADDPS Z21, Z20, Z20
+	VXORPS Z22, Z22, Z22
+	VADDPS Z22, Z18, Z18
+	VADDPS Z22, Z19, Z19
+	VADDPS Z22, Z20, Z20
+	VADDPS Z22, Z21, Z21
 
 no_plusZero:
 	JMP after_adjust
 
 narrowSign:
-	VPADDB  Z11, Z12, Z13
-	VANDPS  Z13, Z16, Z16
-	VPMINUB Z10, Z16, Z16
-	JMP     after_narrowSign
+	VPADDB     Z13, Z14, Z15
+	VPTERNLOGD $0x80, Z5, Z15, Z16
+	VPMINUB    Z12, Z16, Z16
+	VORPS      Z16, Z14, Z14
+	JMP        after_narrowSign
 
 stream:
-	VMOVNTPS Z12, (DX)
+	VMOVNTPS Z14, (DX)
 	JMP      after_stream
+
+DATA widenUpperOrder<>+0(SB)/4, $0x00100000
+DATA widenUpperOrder<>+4(SB)/4, $0x00110000
+DATA widenUpperOrder<>+8(SB)/4, $0x00120000
+DATA widenUpperOrder<>+12(SB)/4, $0x00130000
+DATA widenUpperOrder<>+16(SB)/4, $0x00140000
+DATA widenUpperOrder<>+20(SB)/4, $0x00150000
+DATA widenUpperOrder<>+24(SB)/4, $0x00160000
+DATA widenUpperOrder<>+28(SB)/4, $0x00170000
+DATA widenUpperOrder<>+32(SB)/4, $0x00180000
+DATA widenUpperOrder<>+36(SB)/4, $0x00190000
+DATA widenUpperOrder<>+40(SB)/4, $0x001a0000
+DATA widenUpperOrder<>+44(SB)/4, $0x001b0000
+DATA widenUpperOrder<>+48(SB)/4, $0x001c0000
+DATA widenUpperOrder<>+52(SB)/4, $0x001d0000
+DATA widenUpperOrder<>+56(SB)/4, $0x001e0000
+DATA widenUpperOrder<>+60(SB)/4, $0x001f0000
+GLOBL widenUpperOrder<>(SB), RODATA|NOPTR, $64
 
 DATA x37800000_16<>+0(SB)/4, $0x37800000
 DATA x37800000_16<>+4(SB)/4, $0x37800000
@@ -5000,7 +4789,7 @@ GLOBL x47800000_1<>(SB), RODATA|NOPTR, $4
 
 // func encodeBF16ToFloat8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToFloat8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -5009,48 +4798,40 @@ TEXT ·encodeBF16ToFloat8ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
 	MOVL         $0xaaaaaaaa, R10
 	KMOVD        R10, K1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z1
-	VBROADCASTSS x7f800000_1<>+0(SB), Z2
-	VBROADCASTSS x80808080_1<>+0(SB), Z3
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z4
-	VBROADCASTSS encodeArgs_lift+0(AX), Z5
-	VBROADCASTSS encodeArgs_weights+0(AX), Z6
-	VBROADCASTSS encodeArgs_bias+0(AX), Z7
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z8
-	VBROADCASTSS encodeArgs_high+0(AX), Z9
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z10
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z11
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z13, Z13, Z13
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS xff800000_1<>+0(SB), Z3
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z4
+	VBROADCASTSS x80808080_1<>+0(SB), Z5
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z6
+	VBROADCASTSS encodeArgs_lift+0(AX), Z7
+	VBROADCASTSS encodeArgs_weights+0(AX), Z8
+	VBROADCASTSS encodeArgs_bias+0(AX), Z9
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z10
+	VBROADCASTSS encodeArgs_high+0(AX), Z11
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z12
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z13
 	VXORPS       Z14, Z14, Z14
 	VXORPS       Z15, Z15, Z15
 	VXORPS       Z16, Z16, Z16
-	MOVQ         runArgs_count+0(AX), AX
+	VXORPS       Z17, Z17, Z17
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y17
-	VPERMW.Z   Z17, Z0, K1, Z17
-	VMOVUPS    32(CX), Y18
-	VPERMW.Z   Z18, Z0, K1, Z18
-	VMOVUPS    64(CX), Y19
-	VPERMW.Z   Z19, Z0, K1, Z19
-	VMOVUPS    96(CX), Y20
-	VPERMW.Z   Z20, Z0, K1, Z20
+	VPERMW.Z   (CX), Z0, K1, Z18
+	VPERMW.Z   (CX), Z1, K1, Z19
+	VPERMW.Z   64(CX), Z0, K1, Z20
+	VPERMW.Z   64(CX), Z1, K1, Z21
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z21
-	VMULPS     Z21, Z17, Z17
-	VMOVUPS    64(BX)(R9*4), Z21
-	VMULPS     Z21, Z18, Z18
-	VMOVUPS    128(BX)(R9*4), Z21
-	VMULPS     Z21, Z19, Z19
-	VMOVUPS    192(BX)(R9*4), Z21
-	VMULPS     Z21, Z20, Z20
+	VMULPS     (BX)(R9*4), Z18, Z18
+	VMULPS     64(BX)(R9*4), Z19, Z19
+	VMULPS     128(BX)(R9*4), Z20, Z20
+	VMULPS     192(BX)(R9*4), Z21, Z21
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -5059,73 +4840,397 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, AX
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VANDPS      Z2, Z12, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z12
-	VPMADDWD    Z6, Z12, Z12
-	VANDPS      Z2, Z13, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z13
-	VPMADDWD    Z6, Z13, Z13
-	VANDPS      Z2, Z14, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z14
-	VPMADDWD    Z6, Z14, Z14
-	VANDPS      Z2, Z15, Z21
-	VPMAXSD     Z4, Z21, Z21
-	VFMADD231PS Z5, Z21, Z15
-	VPMADDWD    Z6, Z15, Z15
-	VPACKSSDW   Z13, Z12, Z12
-	VPACKSSDW   Z15, Z14, Z13
-	VPSUBW      Z7, Z12, Z12
-	VPMULHUW    Z8, Z12, Z12
-	VPSUBW      Z7, Z13, Z13
-	VPMULHUW    Z8, Z13, Z13
-	VPACKUSWB   Z13, Z12, Z12
-	VPMINUB     Z9, Z12, Z12
-	TESTL       $0x00000040, R8
-	JNZ         narrowSign
+	VPMADDWD   Z8, Z14, Z14
+	VPMADDWD   Z8, Z15, Z15
+	VPMADDWD   Z8, Z16, Z16
+	VPMADDWD   Z8, Z17, Z17
+	VPACKSSDW  Z15, Z14, Z14
+	VPACKSSDW  Z17, Z16, Z15
+	VPACKSSWB  Z15, Z14, Z16
+	VANDPS     Z4, Z14, Z14
+	VPSUBW     Z9, Z14, Z14
+	VPMULHUW   Z10, Z14, Z14
+	VANDPS     Z4, Z15, Z15
+	VPSUBW     Z9, Z15, Z15
+	VPMULHUW   Z10, Z15, Z15
+	VPACKUSWB  Z15, Z14, Z14
+	VPMINUB    Z11, Z14, Z14
+	TESTL      $0x00000040, R8
+	JNZ        narrowSign
+	VPTERNLOGD $0xf8, Z5, Z16, Z14
 
 after_narrowSign:
-	VORPS   Z16, Z12, Z12
-	VMOVUPS packOrder<>+0(SB), Z13
-	VPERMD  Z12, Z13, Z12
+	VPERMD  Z14, Z2, Z14
 	TESTL   $0x00000002, R8
 	JNZ     stream
-	VMOVUPS Z12, (DX)
+	VMOVUPS Z14, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VANDPS    Z1, Z17, Z12
-	VANDPS    Z1, Z18, Z13
-	VANDPS    Z1, Z19, Z14
-	VANDPS    Z1, Z20, Z15
-	VPACKSSDW Z18, Z17, Z16
-	VPACKSSDW Z20, Z19, Z21
-	VPACKSSWB Z21, Z16, Z16
-	VANDPS    Z3, Z16, Z16
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
+	VANDPS      Z3, Z18, Z14
+	VRANGEPS    $0x03, Z6, Z14, Z14
+	VFMADD213PS Z18, Z7, Z14
+	VANDPS      Z3, Z19, Z15
+	VRANGEPS    $0x03, Z6, Z15, Z15
+	VFMADD213PS Z19, Z7, Z15
+	VANDPS      Z3, Z20, Z16
+	VRANGEPS    $0x03, Z6, Z16, Z16
+	VFMADD213PS Z20, Z7, Z16
+	VANDPS      Z3, Z21, Z17
+	VRANGEPS    $0x03, Z6, Z17, Z17
+	VFMADD213PS Z21, Z7, Z17
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
 	VZEROUPPER
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z21
-	VDIVPS  Z21, Z17, Z17
-	VMOVUPS 64(BX)(R9*4), Z21
-	VDIVPS  Z21, Z18, Z18
-	VMOVUPS 128(BX)(R9*4), Z21
-	VDIVPS  Z21, Z19, Z19
-	VMOVUPS 192(BX)(R9*4), Z21
-	VDIVPS  Z21, Z20, Z20
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z18, Z18
+	VDIVPS 64(BX)(R9*4), Z19, Z19
+	VDIVPS 128(BX)(R9*4), Z20, Z20
+	VDIVPS 192(BX)(R9*4), Z21, Z21
+	JMP    after_divide
+
+adjust:
+	TESTL       $0x00000008, R8
+	JZ          no_round
+	TESTL       $0x00000010, R8
+	JZ          no_flush
+	VXORPS      Z22, Z22, Z22
+	VMULPS      x37800000_16<>+0(SB), Z18, Z18
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z18
+	VMULPS      x37800000_16<>+0(SB), Z19, Z19
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z19
+	VMULPS      x37800000_16<>+0(SB), Z20, Z20
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z20
+	VMULPS      x37800000_16<>+0(SB), Z21, Z21
+	VFMADD132PS x47800000_16<>+0(SB), Z22, Z21
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Z22
+	VMOVAPS      Z18, Z23
+	VFMSUB231PS  Z22, Z18, Z23
+	VFMSUB132PS  Z22, Z23, Z18
+	VMOVAPS      Z19, Z23
+	VFMSUB231PS  Z22, Z19, Z23
+	VFMSUB132PS  Z22, Z23, Z19
+	VMOVAPS      Z20, Z23
+	VFMSUB231PS  Z22, Z20, Z23
+	VFMSUB132PS  Z22, Z23, Z20
+	VMOVAPS      Z21, Z23
+	VFMSUB231PS  Z22, Z21, Z23
+	VFMSUB132PS  Z22, Z23, Z21
+	JMP          after_adjust
+
+no_round:
+	TESTL  $0x00000010, R8
+	JZ     no_plusZero
+	VXORPS Z22, Z22, Z22
+	VADDPS Z22, Z18, Z18
+	VADDPS Z22, Z19, Z19
+	VADDPS Z22, Z20, Z20
+	VADDPS Z22, Z21, Z21
+
+no_plusZero:
+	JMP after_adjust
+
+narrowSign:
+	VPADDB     Z13, Z14, Z15
+	VPTERNLOGD $0x80, Z5, Z15, Z16
+	VPMINUB    Z12, Z16, Z16
+	VORPS      Z16, Z14, Z14
+	JMP        after_narrowSign
+
+stream:
+	VMOVNTPS Z14, (DX)
+	JMP      after_stream
+
+// func encodeBF16ToFloat4BlockAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeBF16ToFloat4BlockAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	MOVL         $0xaaaaaaaa, R13
+	KMOVD        R13, K1
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x10011001_1<>+0(SB), Z3
+	VBROADCASTSS xff800000_1<>+0(SB), Z4
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z5
+	VBROADCASTSS x80808080_1<>+0(SB), Z6
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z6
+	VBROADCASTSS encodeArgs_lift+0(AX), Z7
+	VBROADCASTSS encodeArgs_weights+0(AX), Z8
+	VBROADCASTSS encodeArgs_bias+0(AX), Z9
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z10
+	VBROADCASTSS encodeArgs_high+0(AX), Z11
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z12
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z13
+	VXORPS       Z13, Z13, Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	VXORPS       Z16, Z16, Z16
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VPERMW.Z    (CX), Z0, K1, Z17
+	VPERMW.Z    (CX), Z1, K1, Z18
+	VPERMW.Z    64(CX), Z0, K1, Z19
+	VPERMW.Z    64(CX), Z1, K1, Z20
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z17, Z17
+	VMULPS.BCST (SI)(R13*4), Z18, Z18
+	VMULPS.BCST (DI)(R13*4), Z19, Z19
+	VMULPS.BCST (R8)(R13*4), Z20, Z20
+
+after_divide:
+	TESTL $0x0000003c, R11
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000080, CX
+	CMPQ R10, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPMADDWD   Z8, Z13, Z13
+	VPMADDWD   Z8, Z14, Z14
+	VPMADDWD   Z8, Z15, Z15
+	VPMADDWD   Z8, Z16, Z16
+	VPACKSSDW  Z14, Z13, Z13
+	VPACKSSDW  Z16, Z15, Z14
+	VPACKSSWB  Z14, Z13, Z15
+	VANDPS     Z5, Z13, Z13
+	VPSUBW     Z9, Z13, Z13
+	VPMULHUW   Z10, Z13, Z13
+	VANDPS     Z5, Z14, Z14
+	VPSUBW     Z9, Z14, Z14
+	VPMULHUW   Z10, Z14, Z14
+	VPACKUSWB  Z14, Z13, Z13
+	VPMINUB    Z11, Z13, Z13
+	VPTERNLOGD $0xf2, Z12, Z15, Z13
+	VPERMD     Z13, Z2, Z13
+	VPMADDUBSW Z3, Z13, Z13
+	VPMOVWB    Z13, Y13
+	TESTL      $0x00000002, R11
+	JNZ        stream
+	VMOVUPS    Y13, (DX)
+
+after_stream:
+	ADDQ $0x00000020, DX
+
+next:
+	VANDPS      Z4, Z17, Z13
+	VRANGEPS    $0x03, Z6, Z13, Z13
+	VFMADD213PS Z17, Z7, Z13
+	VANDPS      Z4, Z18, Z14
+	VRANGEPS    $0x03, Z6, Z14, Z14
+	VFMADD213PS Z18, Z7, Z14
+	VANDPS      Z4, Z19, Z15
+	VRANGEPS    $0x03, Z6, Z15, Z15
+	VFMADD213PS Z19, Z7, Z15
+	VANDPS      Z4, Z20, Z16
+	VRANGEPS    $0x03, Z6, Z16, Z16
+	VFMADD213PS Z20, Z7, Z16
+	SUBQ        $0x00000040, R10
+	JG          front
+	JE          back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z17, Z17
+	VDIVPS.BCST (SI)(R13*4), Z18, Z18
+	VDIVPS.BCST (DI)(R13*4), Z19, Z19
+	VDIVPS.BCST (R8)(R13*4), Z20, Z20
+	JMP         after_divide
+
+adjust:
+	TESTL       $0x00000008, R11
+	JZ          no_round
+	TESTL       $0x00000010, R11
+	JZ          no_flush
+	VXORPS      Z21, Z21, Z21
+	VMULPS      x37800000_16<>+0(SB), Z17, Z17
+	VFMADD132PS x47800000_16<>+0(SB), Z21, Z17
+	VMULPS      x37800000_16<>+0(SB), Z18, Z18
+	VFMADD132PS x47800000_16<>+0(SB), Z21, Z18
+	VMULPS      x37800000_16<>+0(SB), Z19, Z19
+	VFMADD132PS x47800000_16<>+0(SB), Z21, Z19
+	VMULPS      x37800000_16<>+0(SB), Z20, Z20
+	VFMADD132PS x47800000_16<>+0(SB), Z21, Z20
+
+no_flush:
+	VBROADCASTSS x47800000_1<>+0(SB), Z21
+	VMOVAPS      Z17, Z22
+	VFMSUB231PS  Z21, Z17, Z22
+	VFMSUB132PS  Z21, Z22, Z17
+	VMOVAPS      Z18, Z22
+	VFMSUB231PS  Z21, Z18, Z22
+	VFMSUB132PS  Z21, Z22, Z18
+	VMOVAPS      Z19, Z22
+	VFMSUB231PS  Z21, Z19, Z22
+	VFMSUB132PS  Z21, Z22, Z19
+	VMOVAPS      Z20, Z22
+	VFMSUB231PS  Z21, Z20, Z22
+	VFMSUB132PS  Z21, Z22, Z20
+	JMP          after_adjust
+
+no_round:
+	TESTL  $0x00000010, R11
+	JZ     no_plusZero
+	VXORPS Z21, Z21, Z21
+	VADDPS Z21, Z17, Z17
+	VADDPS Z21, Z18, Z18
+	VADDPS Z21, Z19, Z19
+	VADDPS Z21, Z20, Z20
+
+no_plusZero:
+	JMP after_adjust
+
+stream:
+	VMOVNTPS Y13, (DX)
+	JMP      after_stream
+
+// func encodeBF16ToFloat4ElementAVX512(args *byte)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·encodeBF16ToFloat4ElementAVX512(SB), NOSPLIT, $8-8
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	MOVQ         runArgs_ahead+0(AX), SI
+	MOVQ         runArgs_count+0(AX), DI
+	MOVL         runArgs_flags+0(AX), R8
+	XORQ         R9, R9
+	MOVL         $0xaaaaaaaa, R10
+	KMOVD        R10, K1
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x10011001_1<>+0(SB), Z3
+	VBROADCASTSS xff800000_1<>+0(SB), Z4
+	VBROADCASTSS x7fff7fff_1<>+0(SB), Z5
+	VBROADCASTSS x80808080_1<>+0(SB), Z6
+	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z6
+	VBROADCASTSS encodeArgs_lift+0(AX), Z7
+	VBROADCASTSS encodeArgs_weights+0(AX), Z8
+	VBROADCASTSS encodeArgs_bias+0(AX), Z9
+	VBROADCASTSS encodeArgs_shrink+0(AX), Z10
+	VBROADCASTSS encodeArgs_high+0(AX), Z11
+	VBROADCASTSS encodeArgs_signBit+0(AX), Z12
+	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z13
+	VXORPS       Z13, Z13, Z13
+	VXORPS       Z14, Z14, Z14
+	VXORPS       Z15, Z15, Z15
+	VXORPS       Z16, Z16, Z16
+
+front:
+	PREFETCHT0 (CX)(SI*1)
+	PREFETCHT0 64(CX)(SI*1)
+	VPERMW.Z   (CX), Z0, K1, Z17
+	VPERMW.Z   (CX), Z1, K1, Z18
+	VPERMW.Z   64(CX), Z0, K1, Z19
+	VPERMW.Z   64(CX), Z1, K1, Z20
+	TESTL      $0x00000001, R8
+	JNZ        divide
+	VMULPS     (BX)(R9*4), Z17, Z17
+	VMULPS     64(BX)(R9*4), Z18, Z18
+	VMULPS     128(BX)(R9*4), Z19, Z19
+	VMULPS     192(BX)(R9*4), Z20, Z20
+
+after_divide:
+	TESTL $0x0000003c, R8
+	JNZ   adjust
+
+after_adjust:
+	ADDQ $0x00000080, CX
+	ADDQ $0x00000040, R9
+	CMPQ DI, runArgs_count+0(AX)
+	JE   next
+
+back:
+	VPMADDWD   Z8, Z13, Z13
+	VPMADDWD   Z8, Z14, Z14
+	VPMADDWD   Z8, Z15, Z15
+	VPMADDWD   Z8, Z16, Z16
+	VPACKSSDW  Z14, Z13, Z13
+	VPACKSSDW  Z16, Z15, Z14
+	VPACKSSWB  Z14, Z13, Z15
+	VANDPS     Z5, Z13, Z13
+	VPSUBW     Z9, Z13, Z13
+	VPMULHUW   Z10, Z13, Z13
+	VANDPS     Z5, Z14, Z14
+	VPSUBW     Z9, Z14, Z14
+	VPMULHUW   Z10, Z14, Z14
+	VPACKUSWB  Z14, Z13, Z13
+	VPMINUB    Z11, Z13, Z13
+	VPTERNLOGD $0xf2, Z12, Z15, Z13
+	VPERMD     Z13, Z2, Z13
+	VPMADDUBSW Z3, Z13, Z13
+	VPMOVWB    Z13, Y13
+	TESTL      $0x00000002, R8
+	JNZ        stream
+	VMOVUPS    Y13, (DX)
+
+after_stream:
+	ADDQ $0x00000020, DX
+
+next:
+	VANDPS      Z4, Z17, Z13
+	VRANGEPS    $0x03, Z6, Z13, Z13
+	VFMADD213PS Z17, Z7, Z13
+	VANDPS      Z4, Z18, Z14
+	VRANGEPS    $0x03, Z6, Z14, Z14
+	VFMADD213PS Z18, Z7, Z14
+	VANDPS      Z4, Z19, Z15
+	VRANGEPS    $0x03, Z6, Z15, Z15
+	VFMADD213PS Z19, Z7, Z15
+	VANDPS      Z4, Z20, Z16
+	VRANGEPS    $0x03, Z6, Z16, Z16
+	VFMADD213PS Z20, Z7, Z16
+	SUBQ        $0x00000040, DI
+	JG          front
+	JE          back
+	VZEROUPPER
+	RET
+
+divide:
+	VDIVPS (BX)(R9*4), Z17, Z17
+	VDIVPS 64(BX)(R9*4), Z18, Z18
+	VDIVPS 128(BX)(R9*4), Z19, Z19
+	VDIVPS 192(BX)(R9*4), Z20, Z20
+	JMP    after_divide
 
 adjust:
 	TESTL       $0x00000008, R8
@@ -5170,547 +5275,167 @@ no_round:
 no_plusZero:
 	JMP after_adjust
 
-narrowSign:
-	VPADDB  Z11, Z12, Z13
-	VANDPS  Z13, Z16, Z16
-	VPMINUB Z10, Z16, Z16
-	JMP     after_narrowSign
-
 stream:
-	VMOVNTPS Z12, (DX)
-	JMP      after_stream
-
-// func encodeBF16ToFloat4BlockAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToFloat4BlockAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS x10011001_1<>+0(SB), Z1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z2
-	VBROADCASTSS x7f800000_1<>+0(SB), Z3
-	VBROADCASTSS x80808080_1<>+0(SB), Z4
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z5
-	VBROADCASTSS encodeArgs_lift+0(AX), Z6
-	VBROADCASTSS encodeArgs_weights+0(AX), Z7
-	VBROADCASTSS encodeArgs_bias+0(AX), Z8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z9
-	VBROADCASTSS encodeArgs_high+0(AX), Z10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z11
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z12
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z17, Z17, Z17
-	VXORPS       Z18, Z18, Z18
-	VXORPS       Z19, Z19, Z19
-	VXORPS       Z20, Z20, Z20
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y13
-	VPERMW.Z     Z13, Z0, K1, Z13
-	VMOVUPS      32(CX), Y14
-	VPERMW.Z     Z14, Z0, K1, Z14
-	VMOVUPS      64(CX), Y15
-	VPERMW.Z     Z15, Z0, K1, Z15
-	VMOVUPS      96(CX), Y16
-	VPERMW.Z     Z16, Z0, K1, Z16
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z21
-	VMULPS       Z21, Z13, Z13
-	VBROADCASTSS (BX)(R12*4), Z21
-	VMULPS       Z21, Z14, Z14
-	VBROADCASTSS (BX)(R13*4), Z21
-	VMULPS       Z21, Z15, Z15
-	VBROADCASTSS (BX)(R14*4), Z21
-	VMULPS       Z21, Z16, Z16
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000080, CX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VANDPS      Z3, Z12, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z12
-	VPMADDWD    Z7, Z12, Z12
-	VANDPS      Z3, Z17, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z17
-	VPMADDWD    Z7, Z17, Z17
-	VANDPS      Z3, Z18, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z18
-	VPMADDWD    Z7, Z18, Z18
-	VANDPS      Z3, Z19, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z19
-	VPMADDWD    Z7, Z19, Z19
-	VPACKSSDW   Z17, Z12, Z12
-	VPACKSSDW   Z19, Z18, Z17
-	VPSUBW      Z8, Z12, Z12
-	VPMULHUW    Z9, Z12, Z12
-	VPSUBW      Z8, Z17, Z17
-	VPMULHUW    Z9, Z17, Z17
-	VPACKUSWB   Z17, Z12, Z12
-	VPMINUB     Z10, Z12, Z12
-	VPMINUB     Z11, Z20, Z20
-	VORPS       Z20, Z12, Z12
-	VMOVUPS     packOrder<>+0(SB), Z17
-	VPERMD      Z12, Z17, Z12
-	VPMADDUBSW  Z1, Z12, Z12
-	VPMOVWB     Z12, Y12
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y12, (DX)
-
-after_stream:
-	ADDQ $0x00000020, DX
-
-next:
-	VANDPS    Z2, Z13, Z12
-	VANDPS    Z2, Z14, Z17
-	VANDPS    Z2, Z15, Z18
-	VANDPS    Z2, Z16, Z19
-	VPACKSSDW Z14, Z13, Z20
-	VPACKSSDW Z16, Z15, Z21
-	VPACKSSWB Z21, Z20, Z20
-	VANDPS    Z4, Z20, Z20
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z21
-	VDIVPS       Z21, Z13, Z13
-	VBROADCASTSS (BX)(R12*4), Z21
-	VDIVPS       Z21, Z14, Z14
-	VBROADCASTSS (BX)(R13*4), Z21
-	VDIVPS       Z21, Z15, Z15
-	VBROADCASTSS (BX)(R14*4), Z21
-	VDIVPS       Z21, Z16, Z16
-	JMP          after_divide
-
-adjust:
-	TESTL       $0x00000008, R8
-	JZ          no_round
-	TESTL       $0x00000010, R8
-	JZ          no_flush
-	VXORPS      Z21, Z21, Z21
-	VMULPS      x37800000_16<>+0(SB), Z13, Z13
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z13
-	VMULPS      x37800000_16<>+0(SB), Z14, Z14
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z14
-	VMULPS      x37800000_16<>+0(SB), Z15, Z15
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z15
-	VMULPS      x37800000_16<>+0(SB), Z16, Z16
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z16
-
-no_flush:
-	VBROADCASTSS x47800000_1<>+0(SB), Z21
-	VMOVAPS      Z13, Z22
-	VFMSUB231PS  Z21, Z13, Z22
-	VFMSUB132PS  Z21, Z22, Z13
-	VMOVAPS      Z14, Z22
-	VFMSUB231PS  Z21, Z14, Z22
-	VFMSUB132PS  Z21, Z22, Z14
-	VMOVAPS      Z15, Z22
-	VFMSUB231PS  Z21, Z15, Z22
-	VFMSUB132PS  Z21, Z22, Z15
-	VMOVAPS      Z16, Z22
-	VFMSUB231PS  Z21, Z16, Z22
-	VFMSUB132PS  Z21, Z22, Z16
-	JMP          after_adjust
-
-no_round:
-	TESTL  $0x00000010, R8
-	JZ     no_plusZero
-	VXORPS Z21, Z21, Z21
-	VADDPS Z21, Z13, Z13
-	VADDPS Z21, Z14, Z14
-	VADDPS Z21, Z15, Z15
-	VADDPS Z21, Z16, Z16
-
-no_plusZero:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Y12, (DX)
-	JMP      after_stream
-
-// func encodeBF16ToFloat4ElementAVX512(args *byte)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToFloat4ElementAVX512(SB), NOSPLIT, $0-8
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS x10011001_1<>+0(SB), Z1
-	VBROADCASTSS x7fffffff_1<>+0(SB), Z2
-	VBROADCASTSS x7f800000_1<>+0(SB), Z3
-	VBROADCASTSS x80808080_1<>+0(SB), Z4
-	VBROADCASTSS encodeArgs_leastNormal+0(AX), Z5
-	VBROADCASTSS encodeArgs_lift+0(AX), Z6
-	VBROADCASTSS encodeArgs_weights+0(AX), Z7
-	VBROADCASTSS encodeArgs_bias+0(AX), Z8
-	VBROADCASTSS encodeArgs_shrink+0(AX), Z9
-	VBROADCASTSS encodeArgs_high+0(AX), Z10
-	VBROADCASTSS encodeArgs_signBit+0(AX), Z11
-	VBROADCASTSS encodeArgs_signIfAbove+0(AX), Z12
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z17, Z17, Z17
-	VXORPS       Z18, Z18, Z18
-	VXORPS       Z19, Z19, Z19
-	VXORPS       Z20, Z20, Z20
-	MOVQ         runArgs_count+0(AX), AX
-
-front:
-	PREFETCHT0 (CX)(SI*1)
-	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y13
-	VPERMW.Z   Z13, Z0, K1, Z13
-	VMOVUPS    32(CX), Y14
-	VPERMW.Z   Z14, Z0, K1, Z14
-	VMOVUPS    64(CX), Y15
-	VPERMW.Z   Z15, Z0, K1, Z15
-	VMOVUPS    96(CX), Y16
-	VPERMW.Z   Z16, Z0, K1, Z16
-	TESTL      $0x00000001, R8
-	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z21
-	VMULPS     Z21, Z13, Z13
-	VMOVUPS    64(BX)(R9*4), Z21
-	VMULPS     Z21, Z14, Z14
-	VMOVUPS    128(BX)(R9*4), Z21
-	VMULPS     Z21, Z15, Z15
-	VMOVUPS    192(BX)(R9*4), Z21
-	VMULPS     Z21, Z16, Z16
-
-after_divide:
-	TESTL $0x0000003c, R8
-	JNZ   adjust
-
-after_adjust:
-	ADDQ $0x00000080, CX
-	ADDQ $0x00000040, R9
-	CMPQ DI, AX
-	JE   next
-
-back:
-	VANDPS      Z3, Z12, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z12
-	VPMADDWD    Z7, Z12, Z12
-	VANDPS      Z3, Z17, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z17
-	VPMADDWD    Z7, Z17, Z17
-	VANDPS      Z3, Z18, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z18
-	VPMADDWD    Z7, Z18, Z18
-	VANDPS      Z3, Z19, Z21
-	VPMAXSD     Z5, Z21, Z21
-	VFMADD231PS Z6, Z21, Z19
-	VPMADDWD    Z7, Z19, Z19
-	VPACKSSDW   Z17, Z12, Z12
-	VPACKSSDW   Z19, Z18, Z17
-	VPSUBW      Z8, Z12, Z12
-	VPMULHUW    Z9, Z12, Z12
-	VPSUBW      Z8, Z17, Z17
-	VPMULHUW    Z9, Z17, Z17
-	VPACKUSWB   Z17, Z12, Z12
-	VPMINUB     Z10, Z12, Z12
-	VPMINUB     Z11, Z20, Z20
-	VORPS       Z20, Z12, Z12
-	VMOVUPS     packOrder<>+0(SB), Z17
-	VPERMD      Z12, Z17, Z12
-	VPMADDUBSW  Z1, Z12, Z12
-	VPMOVWB     Z12, Y12
-	TESTL       $0x00000002, R8
-	JNZ         stream
-	VMOVUPS     Y12, (DX)
-
-after_stream:
-	ADDQ $0x00000020, DX
-
-next:
-	VANDPS    Z2, Z13, Z12
-	VANDPS    Z2, Z14, Z17
-	VANDPS    Z2, Z15, Z18
-	VANDPS    Z2, Z16, Z19
-	VPACKSSDW Z14, Z13, Z20
-	VPACKSSDW Z16, Z15, Z21
-	VPACKSSWB Z21, Z20, Z20
-	VANDPS    Z4, Z20, Z20
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VZEROUPPER
-	RET
-
-divide:
-	VMOVUPS (BX)(R9*4), Z21
-	VDIVPS  Z21, Z13, Z13
-	VMOVUPS 64(BX)(R9*4), Z21
-	VDIVPS  Z21, Z14, Z14
-	VMOVUPS 128(BX)(R9*4), Z21
-	VDIVPS  Z21, Z15, Z15
-	VMOVUPS 192(BX)(R9*4), Z21
-	VDIVPS  Z21, Z16, Z16
-	JMP     after_divide
-
-adjust:
-	TESTL       $0x00000008, R8
-	JZ          no_round
-	TESTL       $0x00000010, R8
-	JZ          no_flush
-	VXORPS      Z21, Z21, Z21
-	VMULPS      x37800000_16<>+0(SB), Z13, Z13
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z13
-	VMULPS      x37800000_16<>+0(SB), Z14, Z14
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z14
-	VMULPS      x37800000_16<>+0(SB), Z15, Z15
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z15
-	VMULPS      x37800000_16<>+0(SB), Z16, Z16
-	VFMADD132PS x47800000_16<>+0(SB), Z21, Z16
-
-no_flush:
-	VBROADCASTSS x47800000_1<>+0(SB), Z21
-	VMOVAPS      Z13, Z22
-	VFMSUB231PS  Z21, Z13, Z22
-	VFMSUB132PS  Z21, Z22, Z13
-	VMOVAPS      Z14, Z22
-	VFMSUB231PS  Z21, Z14, Z22
-	VFMSUB132PS  Z21, Z22, Z14
-	VMOVAPS      Z15, Z22
-	VFMSUB231PS  Z21, Z15, Z22
-	VFMSUB132PS  Z21, Z22, Z15
-	VMOVAPS      Z16, Z22
-	VFMSUB231PS  Z21, Z16, Z22
-	VFMSUB132PS  Z21, Z22, Z16
-	JMP          after_adjust
-
-no_round:
-	TESTL  $0x00000010, R8
-	JZ     no_plusZero
-	VXORPS Z21, Z21, Z21
-	VADDPS Z21, Z13, Z13
-	VADDPS Z21, Z14, Z14
-	VADDPS Z21, Z15, Z15
-	VADDPS Z21, Z16, Z16
-
-no_plusZero:
-	JMP after_adjust
-
-stream:
-	VMOVNTPS Y12, (DX)
+	VMOVNTPS Y13, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt8BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt8BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt8BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	MOVL         $0xaaaaaaaa, R13
+	KMOVD        R13, K1
 	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS encodeArgs_low+0(AX), Z1
-	VBROADCASTSS encodeArgs_high+0(AX), Z2
-	VBROADCASTSS encodeArgs_offset+0(AX), Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y8
-	VPERMW.Z     Z8, Z0, K1, Z8
-	VMOVUPS      32(CX), Y9
-	VPERMW.Z     Z9, Z0, K1, Z9
-	VMOVUPS      64(CX), Y10
-	VPERMW.Z     Z10, Z0, K1, Z10
-	VMOVUPS      96(CX), Y11
-	VPERMW.Z     Z11, Z0, K1, Z11
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z12
-	VMULPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VMULPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VMULPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VMULPS       Z12, Z11, Z11
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VPERMW.Z    (CX), Z0, K1, Z10
+	VPERMW.Z    (CX), Z1, K1, Z11
+	VPERMW.Z    64(CX), Z0, K1, Z12
+	VPERMW.Z    64(CX), Z1, K1, Z13
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z10, Z10
+	VMULPS.BCST (SI)(R13*4), Z11, Z11
+	VMULPS.BCST (DI)(R13*4), Z12, Z12
+	VMULPS.BCST (R8)(R13*4), Z13, Z13
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW Z5, Z4, Z4
-	VPACKSSDW Z7, Z6, Z5
-	VPACKSSWB Z5, Z4, Z4
-	VPMAXSB   Z1, Z4, Z4
-	VPMINSB   Z2, Z4, Z4
-	VPADDB    Z3, Z4, Z4
-	VMOVUPS   packOrder<>+0(SB), Z5
-	VPERMD    Z4, Z5, Z4
-	TESTL     $0x00000002, R8
+	VPACKSSDW Z7, Z6, Z6
+	VPACKSSDW Z9, Z8, Z7
+	VPACKSSWB Z7, Z6, Z6
+	VPMAXSB   Z3, Z6, Z6
+	VPMINSB   Z4, Z6, Z6
+	VPADDB    Z5, Z6, Z6
+	VPERMD    Z6, Z2, Z6
+	TESTL     $0x00000002, R11
 	JNZ       stream
-	VMOVUPS   Z4, (DX)
+	VMOVUPS   Z6, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
-	SUBQ      $0x00000040, DI
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z12
-	VDIVPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VDIVPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VDIVPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VDIVPS       Z12, Z11, Z11
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z10, Z10
+	VDIVPS.BCST (SI)(R13*4), Z11, Z11
+	VDIVPS.BCST (DI)(R13*4), Z12, Z12
+	VDIVPS.BCST (R8)(R13*4), Z13, Z13
+	JMP         after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R11
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z12
-	VMOVAPS      Z8, Z13
-	VFMSUB231PS  Z12, Z8, Z13
-	VFMSUB132PS  Z12, Z13, Z8
-	VMOVAPS      Z9, Z13
-	VFMSUB231PS  Z12, Z9, Z13
-	VFMSUB132PS  Z12, Z13, Z9
-	VMOVAPS      Z10, Z13
-	VFMSUB231PS  Z12, Z10, Z13
-	VFMSUB132PS  Z12, Z13, Z10
-	VMOVAPS      Z11, Z13
-	VFMSUB231PS  Z12, Z11, Z13
-	VFMSUB132PS  Z12, Z13, Z11
+	VBROADCASTSS x47800000_1<>+0(SB), Z14
+	VMOVAPS      Z10, Z15
+	VFMSUB231PS  Z14, Z10, Z15
+	VFMSUB132PS  Z14, Z15, Z10
+	VMOVAPS      Z11, Z15
+	VFMSUB231PS  Z14, Z11, Z15
+	VFMSUB132PS  Z14, Z15, Z11
+	VMOVAPS      Z12, Z15
+	VFMSUB231PS  Z14, Z12, Z15
+	VFMSUB132PS  Z14, Z15, Z12
+	VMOVAPS      Z13, Z15
+	VFMSUB231PS  Z14, Z13, Z15
+	VFMSUB132PS  Z14, Z15, Z13
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R11
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z12
-	VADDPS       Z12, Z8, Z8
-	VBROADCASTSS (R15)(R12*4), Z12
-	VADDPS       Z12, Z9, Z9
-	VBROADCASTSS (R15)(R13*4), Z12
-	VADDPS       Z12, Z10, Z10
-	VBROADCASTSS (R15)(R14*4), Z12
-	VADDPS       Z12, Z11, Z11
-	TESTL        $0x00000008, R8
+	MOVQ         runArgs_zeros+0(AX), R14
+	SUBQ         BX, R14
+	SARQ         $0x02, R14
+	ADDQ         R13, R14
+	VADDPS.BCST  (BX)(R14*4), Z10, Z10
+	VADDPS.BCST  (SI)(R14*4), Z11, Z11
+	VADDPS.BCST  (DI)(R14*4), Z12, Z12
+	VADDPS.BCST  (R8)(R14*4), Z13, Z13
+	TESTL        $0x00000008, R11
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z12
-	VMOVAPS      Z8, Z13
-	VFMSUB231PS  Z12, Z8, Z13
-	VFMSUB132PS  Z12, Z13, Z8
-	VMOVAPS      Z9, Z13
-	VFMSUB231PS  Z12, Z9, Z13
-	VFMSUB132PS  Z12, Z13, Z9
-	VMOVAPS      Z10, Z13
-	VFMSUB231PS  Z12, Z10, Z13
-	VFMSUB132PS  Z12, Z13, Z10
-	VMOVAPS      Z11, Z13
-	VFMSUB231PS  Z12, Z11, Z13
-	VFMSUB132PS  Z12, Z13, Z11
+	VBROADCASTSS x47800000_1<>+0(SB), Z14
+	VMOVAPS      Z10, Z15
+	VFMSUB231PS  Z14, Z10, Z15
+	VFMSUB132PS  Z14, Z15, Z10
+	VMOVAPS      Z11, Z15
+	VFMSUB231PS  Z14, Z11, Z15
+	VFMSUB132PS  Z14, Z15, Z11
+	VMOVAPS      Z12, Z15
+	VFMSUB231PS  Z14, Z12, Z15
+	VFMSUB132PS  Z14, Z15, Z12
+	VMOVAPS      Z13, Z15
+	VFMSUB231PS  Z14, Z13, Z15
+	VFMSUB132PS  Z14, Z15, Z13
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
 	VRNDSCALEPS $0x0b, Z10, Z10
 	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Z4, (DX)
+	VMOVNTPS Z6, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt8ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt8ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt8ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -5719,39 +5444,32 @@ TEXT ·encodeBF16ToInt8ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
 	MOVL         $0xaaaaaaaa, R10
 	KMOVD        R10, K1
-	VBROADCASTSS encodeArgs_low+0(AX), Z1
-	VBROADCASTSS encodeArgs_high+0(AX), Z2
-	VBROADCASTSS encodeArgs_offset+0(AX), Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS encodeArgs_low+0(AX), Z3
+	VBROADCASTSS encodeArgs_high+0(AX), Z4
+	VBROADCASTSS encodeArgs_offset+0(AX), Z5
 	VXORPS       Z6, Z6, Z6
 	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z8, Z8, Z8
+	VXORPS       Z9, Z9, Z9
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y8
-	VPERMW.Z   Z8, Z0, K1, Z8
-	VMOVUPS    32(CX), Y9
-	VPERMW.Z   Z9, Z0, K1, Z9
-	VMOVUPS    64(CX), Y10
-	VPERMW.Z   Z10, Z0, K1, Z10
-	VMOVUPS    96(CX), Y11
-	VPERMW.Z   Z11, Z0, K1, Z11
+	VPERMW.Z   (CX), Z0, K1, Z10
+	VPERMW.Z   (CX), Z1, K1, Z11
+	VPERMW.Z   64(CX), Z0, K1, Z12
+	VPERMW.Z   64(CX), Z1, K1, Z13
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z12
-	VMULPS     Z12, Z8, Z8
-	VMOVUPS    64(BX)(R9*4), Z12
-	VMULPS     Z12, Z9, Z9
-	VMOVUPS    128(BX)(R9*4), Z12
-	VMULPS     Z12, Z10, Z10
-	VMOVUPS    192(BX)(R9*4), Z12
-	VMULPS     Z12, Z11, Z11
+	VMULPS     (BX)(R9*4), Z10, Z10
+	VMULPS     64(BX)(R9*4), Z11, Z11
+	VMULPS     128(BX)(R9*4), Z12, Z12
+	VMULPS     192(BX)(R9*4), Z13, Z13
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -5760,30 +5478,29 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW Z5, Z4, Z4
-	VPACKSSDW Z7, Z6, Z5
-	VPACKSSWB Z5, Z4, Z4
-	VPMAXSB   Z1, Z4, Z4
-	VPMINSB   Z2, Z4, Z4
-	VPADDB    Z3, Z4, Z4
-	VMOVUPS   packOrder<>+0(SB), Z5
-	VPERMD    Z4, Z5, Z4
+	VPACKSSDW Z7, Z6, Z6
+	VPACKSSDW Z9, Z8, Z7
+	VPACKSSWB Z7, Z6, Z6
+	VPMAXSB   Z3, Z6, Z6
+	VPMINSB   Z4, Z6, Z6
+	VPADDB    Z5, Z6, Z6
+	VPERMD    Z6, Z2, Z6
 	TESTL     $0x00000002, R8
 	JNZ       stream
-	VMOVUPS   Z4, (DX)
+	VMOVUPS   Z6, (DX)
 
 after_stream:
 	ADDQ $0x00000040, DX
 
 next:
-	VCVTPS2DQ Z8, Z4
-	VCVTPS2DQ Z9, Z5
 	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
+	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
 	SUBQ      $0x00000040, DI
 	JG        front
 	JE        back
@@ -5791,248 +5508,232 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z12
-	VDIVPS  Z12, Z8, Z8
-	VMOVUPS 64(BX)(R9*4), Z12
-	VDIVPS  Z12, Z9, Z9
-	VMOVUPS 128(BX)(R9*4), Z12
-	VDIVPS  Z12, Z10, Z10
-	VMOVUPS 192(BX)(R9*4), Z12
-	VDIVPS  Z12, Z11, Z11
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z10, Z10
+	VDIVPS 64(BX)(R9*4), Z11, Z11
+	VDIVPS 128(BX)(R9*4), Z12, Z12
+	VDIVPS 192(BX)(R9*4), Z13, Z13
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z12
-	VMOVAPS      Z8, Z13
-	VFMSUB231PS  Z12, Z8, Z13
-	VFMSUB132PS  Z12, Z13, Z8
-	VMOVAPS      Z9, Z13
-	VFMSUB231PS  Z12, Z9, Z13
-	VFMSUB132PS  Z12, Z13, Z9
-	VMOVAPS      Z10, Z13
-	VFMSUB231PS  Z12, Z10, Z13
-	VFMSUB132PS  Z12, Z13, Z10
-	VMOVAPS      Z11, Z13
-	VFMSUB231PS  Z12, Z11, Z13
-	VFMSUB132PS  Z12, Z13, Z11
+	VBROADCASTSS x47800000_1<>+0(SB), Z14
+	VMOVAPS      Z10, Z15
+	VFMSUB231PS  Z14, Z10, Z15
+	VFMSUB132PS  Z14, Z15, Z10
+	VMOVAPS      Z11, Z15
+	VFMSUB231PS  Z14, Z11, Z15
+	VFMSUB132PS  Z14, Z15, Z11
+	VMOVAPS      Z12, Z15
+	VFMSUB231PS  Z14, Z12, Z15
+	VFMSUB132PS  Z14, Z15, Z12
+	VMOVAPS      Z13, Z15
+	VFMSUB231PS  Z14, Z13, Z15
+	VFMSUB132PS  Z14, Z15, Z13
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Z12
-	VADDPS       Z12, Z8, Z8
-	VMOVUPS      64(R11)(R9*4), Z12
-	VADDPS       Z12, Z9, Z9
-	VMOVUPS      128(R11)(R9*4), Z12
-	VADDPS       Z12, Z10, Z10
-	VMOVUPS      192(R11)(R9*4), Z12
-	VADDPS       Z12, Z11, Z11
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Z10, Z10
+	VADDPS       64(BX)(R10*4), Z11, Z11
+	VADDPS       128(BX)(R10*4), Z12, Z12
+	VADDPS       192(BX)(R10*4), Z13, Z13
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z12
-	VMOVAPS      Z8, Z13
-	VFMSUB231PS  Z12, Z8, Z13
-	VFMSUB132PS  Z12, Z13, Z8
-	VMOVAPS      Z9, Z13
-	VFMSUB231PS  Z12, Z9, Z13
-	VFMSUB132PS  Z12, Z13, Z9
-	VMOVAPS      Z10, Z13
-	VFMSUB231PS  Z12, Z10, Z13
-	VFMSUB132PS  Z12, Z13, Z10
-	VMOVAPS      Z11, Z13
-	VFMSUB231PS  Z12, Z11, Z13
-	VFMSUB132PS  Z12, Z13, Z11
+	VBROADCASTSS x47800000_1<>+0(SB), Z14
+	VMOVAPS      Z10, Z15
+	VFMSUB231PS  Z14, Z10, Z15
+	VFMSUB132PS  Z14, Z15, Z10
+	VMOVAPS      Z11, Z15
+	VFMSUB231PS  Z14, Z11, Z15
+	VFMSUB132PS  Z14, Z15, Z11
+	VMOVAPS      Z12, Z15
+	VFMSUB231PS  Z14, Z12, Z15
+	VFMSUB132PS  Z14, Z15, Z12
+	VMOVAPS      Z13, Z15
+	VFMSUB231PS  Z14, Z13, Z15
+	VFMSUB132PS  Z14, Z15, Z13
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL       $0x00000020, R8
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z8, Z8
-	VRNDSCALEPS $0x0b, Z9, Z9
 	VRNDSCALEPS $0x0b, Z10, Z10
 	VRNDSCALEPS $0x0b, Z11, Z11
+	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Z4, (DX)
+	VMOVNTPS Z6, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt4BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt4BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt4BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	MOVL         $0xaaaaaaaa, R13
+	KMOVD        R13, K1
 	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS x10011001_1<>+0(SB), Z1
-	VBROADCASTSS encodeArgs_low+0(AX), Z2
-	VBROADCASTSS encodeArgs_high+0(AX), Z3
-	VBROADCASTSS encodeArgs_offset+0(AX), Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x10011001_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_low+0(AX), Z4
+	VBROADCASTSS encodeArgs_high+0(AX), Z5
+	VBROADCASTSS encodeArgs_offset+0(AX), Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y9
-	VPERMW.Z     Z9, Z0, K1, Z9
-	VMOVUPS      32(CX), Y10
-	VPERMW.Z     Z10, Z0, K1, Z10
-	VMOVUPS      64(CX), Y11
-	VPERMW.Z     Z11, Z0, K1, Z11
-	VMOVUPS      96(CX), Y12
-	VPERMW.Z     Z12, Z0, K1, Z12
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z13
-	VMULPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VMULPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VMULPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VMULPS       Z13, Z12, Z12
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VPERMW.Z    (CX), Z0, K1, Z11
+	VPERMW.Z    (CX), Z1, K1, Z12
+	VPERMW.Z    64(CX), Z0, K1, Z13
+	VPERMW.Z    64(CX), Z1, K1, Z14
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z11, Z11
+	VMULPS.BCST (SI)(R13*4), Z12, Z12
+	VMULPS.BCST (DI)(R13*4), Z13, Z13
+	VMULPS.BCST (R8)(R13*4), Z14, Z14
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z6, Z5, Z5
-	VPACKSSDW  Z8, Z7, Z6
-	VPACKSSWB  Z6, Z5, Z5
-	VPMAXSB    Z2, Z5, Z5
-	VPMINSB    Z3, Z5, Z5
-	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z1, Z5, Z5
-	VPMOVWB    Z5, Y5
-	TESTL      $0x00000002, R8
+	VPACKSSDW  Z8, Z7, Z7
+	VPACKSSDW  Z10, Z9, Z8
+	VPACKSSWB  Z8, Z7, Z7
+	VPMAXSB    Z4, Z7, Z7
+	VPMINSB    Z5, Z7, Z7
+	VPADDB     Z6, Z7, Z7
+	VPERMD     Z7, Z2, Z7
+	VPMADDUBSW Z3, Z7, Z7
+	VPMOVWB    Z7, Y7
+	TESTL      $0x00000002, R11
 	JNZ        stream
-	VMOVUPS    Y5, (DX)
+	VMOVUPS    Y7, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
-	SUBQ      $0x00000040, DI
+	VCVTPS2DQ Z13, Z9
+	VCVTPS2DQ Z14, Z10
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z13
-	VDIVPS       Z13, Z9, Z9
-	VBROADCASTSS (BX)(R12*4), Z13
-	VDIVPS       Z13, Z10, Z10
-	VBROADCASTSS (BX)(R13*4), Z13
-	VDIVPS       Z13, Z11, Z11
-	VBROADCASTSS (BX)(R14*4), Z13
-	VDIVPS       Z13, Z12, Z12
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z11, Z11
+	VDIVPS.BCST (SI)(R13*4), Z12, Z12
+	VDIVPS.BCST (DI)(R13*4), Z13, Z13
+	VDIVPS.BCST (R8)(R13*4), Z14, Z14
+	JMP         after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R11
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z13
-	VMOVAPS      Z9, Z14
-	VFMSUB231PS  Z13, Z9, Z14
-	VFMSUB132PS  Z13, Z14, Z9
-	VMOVAPS      Z10, Z14
-	VFMSUB231PS  Z13, Z10, Z14
-	VFMSUB132PS  Z13, Z14, Z10
-	VMOVAPS      Z11, Z14
-	VFMSUB231PS  Z13, Z11, Z14
-	VFMSUB132PS  Z13, Z14, Z11
-	VMOVAPS      Z12, Z14
-	VFMSUB231PS  Z13, Z12, Z14
-	VFMSUB132PS  Z13, Z14, Z12
+	VBROADCASTSS x47800000_1<>+0(SB), Z15
+	VMOVAPS      Z11, Z16
+	VFMSUB231PS  Z15, Z11, Z16
+	VFMSUB132PS  Z15, Z16, Z11
+	VMOVAPS      Z12, Z16
+	VFMSUB231PS  Z15, Z12, Z16
+	VFMSUB132PS  Z15, Z16, Z12
+	VMOVAPS      Z13, Z16
+	VFMSUB231PS  Z15, Z13, Z16
+	VFMSUB132PS  Z15, Z16, Z13
+	VMOVAPS      Z14, Z16
+	VFMSUB231PS  Z15, Z14, Z16
+	VFMSUB132PS  Z15, Z16, Z14
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R11
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z13
-	VADDPS       Z13, Z9, Z9
-	VBROADCASTSS (R15)(R12*4), Z13
-	VADDPS       Z13, Z10, Z10
-	VBROADCASTSS (R15)(R13*4), Z13
-	VADDPS       Z13, Z11, Z11
-	VBROADCASTSS (R15)(R14*4), Z13
-	VADDPS       Z13, Z12, Z12
-	TESTL        $0x00000008, R8
+	MOVQ         runArgs_zeros+0(AX), R14
+	SUBQ         BX, R14
+	SARQ         $0x02, R14
+	ADDQ         R13, R14
+	VADDPS.BCST  (BX)(R14*4), Z11, Z11
+	VADDPS.BCST  (SI)(R14*4), Z12, Z12
+	VADDPS.BCST  (DI)(R14*4), Z13, Z13
+	VADDPS.BCST  (R8)(R14*4), Z14, Z14
+	TESTL        $0x00000008, R11
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z13
-	VMOVAPS      Z9, Z14
-	VFMSUB231PS  Z13, Z9, Z14
-	VFMSUB132PS  Z13, Z14, Z9
-	VMOVAPS      Z10, Z14
-	VFMSUB231PS  Z13, Z10, Z14
-	VFMSUB132PS  Z13, Z14, Z10
-	VMOVAPS      Z11, Z14
-	VFMSUB231PS  Z13, Z11, Z14
-	VFMSUB132PS  Z13, Z14, Z11
-	VMOVAPS      Z12, Z14
-	VFMSUB231PS  Z13, Z12, Z14
-	VFMSUB132PS  Z13, Z14, Z12
+	VBROADCASTSS x47800000_1<>+0(SB), Z15
+	VMOVAPS      Z11, Z16
+	VFMSUB231PS  Z15, Z11, Z16
+	VFMSUB132PS  Z15, Z16, Z11
+	VMOVAPS      Z12, Z16
+	VFMSUB231PS  Z15, Z12, Z16
+	VFMSUB132PS  Z15, Z16, Z12
+	VMOVAPS      Z13, Z16
+	VFMSUB231PS  Z15, Z13, Z16
+	VFMSUB132PS  Z15, Z16, Z13
+	VMOVAPS      Z14, Z16
+	VFMSUB231PS  Z15, Z14, Z16
+	VFMSUB132PS  Z15, Z16, Z14
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
 	VRNDSCALEPS $0x0b, Z11, Z11
 	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+	VRNDSCALEPS $0x0b, Z14, Z14
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y7, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt4ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt4ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt4ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6041,40 +5742,33 @@ TEXT ·encodeBF16ToInt4ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
 	MOVL         $0xaaaaaaaa, R10
 	KMOVD        R10, K1
-	VBROADCASTSS x10011001_1<>+0(SB), Z1
-	VBROADCASTSS encodeArgs_low+0(AX), Z2
-	VBROADCASTSS encodeArgs_high+0(AX), Z3
-	VBROADCASTSS encodeArgs_offset+0(AX), Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x10011001_1<>+0(SB), Z3
+	VBROADCASTSS encodeArgs_low+0(AX), Z4
+	VBROADCASTSS encodeArgs_high+0(AX), Z5
+	VBROADCASTSS encodeArgs_offset+0(AX), Z6
 	VXORPS       Z7, Z7, Z7
 	VXORPS       Z8, Z8, Z8
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z9, Z9, Z9
+	VXORPS       Z10, Z10, Z10
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y9
-	VPERMW.Z   Z9, Z0, K1, Z9
-	VMOVUPS    32(CX), Y10
-	VPERMW.Z   Z10, Z0, K1, Z10
-	VMOVUPS    64(CX), Y11
-	VPERMW.Z   Z11, Z0, K1, Z11
-	VMOVUPS    96(CX), Y12
-	VPERMW.Z   Z12, Z0, K1, Z12
+	VPERMW.Z   (CX), Z0, K1, Z11
+	VPERMW.Z   (CX), Z1, K1, Z12
+	VPERMW.Z   64(CX), Z0, K1, Z13
+	VPERMW.Z   64(CX), Z1, K1, Z14
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z13
-	VMULPS     Z13, Z9, Z9
-	VMOVUPS    64(BX)(R9*4), Z13
-	VMULPS     Z13, Z10, Z10
-	VMOVUPS    128(BX)(R9*4), Z13
-	VMULPS     Z13, Z11, Z11
-	VMOVUPS    192(BX)(R9*4), Z13
-	VMULPS     Z13, Z12, Z12
+	VMULPS     (BX)(R9*4), Z11, Z11
+	VMULPS     64(BX)(R9*4), Z12, Z12
+	VMULPS     128(BX)(R9*4), Z13, Z13
+	VMULPS     192(BX)(R9*4), Z14, Z14
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -6083,32 +5777,31 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z6, Z5, Z5
-	VPACKSSDW  Z8, Z7, Z6
-	VPACKSSWB  Z6, Z5, Z5
-	VPMAXSB    Z2, Z5, Z5
-	VPMINSB    Z3, Z5, Z5
-	VPADDB     Z4, Z5, Z5
-	VMOVUPS    packOrder<>+0(SB), Z6
-	VPERMD     Z5, Z6, Z5
-	VPMADDUBSW Z1, Z5, Z5
-	VPMOVWB    Z5, Y5
+	VPACKSSDW  Z8, Z7, Z7
+	VPACKSSDW  Z10, Z9, Z8
+	VPACKSSWB  Z8, Z7, Z7
+	VPMAXSB    Z4, Z7, Z7
+	VPMINSB    Z5, Z7, Z7
+	VPADDB     Z6, Z7, Z7
+	VPERMD     Z7, Z2, Z7
+	VPMADDUBSW Z3, Z7, Z7
+	VPMOVWB    Z7, Y7
 	TESTL      $0x00000002, R8
 	JNZ        stream
-	VMOVUPS    Y5, (DX)
+	VMOVUPS    Y7, (DX)
 
 after_stream:
 	ADDQ $0x00000020, DX
 
 next:
-	VCVTPS2DQ Z9, Z5
-	VCVTPS2DQ Z10, Z6
 	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
+	VCVTPS2DQ Z13, Z9
+	VCVTPS2DQ Z14, Z10
 	SUBQ      $0x00000040, DI
 	JG        front
 	JE        back
@@ -6116,250 +5809,234 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z13
-	VDIVPS  Z13, Z9, Z9
-	VMOVUPS 64(BX)(R9*4), Z13
-	VDIVPS  Z13, Z10, Z10
-	VMOVUPS 128(BX)(R9*4), Z13
-	VDIVPS  Z13, Z11, Z11
-	VMOVUPS 192(BX)(R9*4), Z13
-	VDIVPS  Z13, Z12, Z12
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z11, Z11
+	VDIVPS 64(BX)(R9*4), Z12, Z12
+	VDIVPS 128(BX)(R9*4), Z13, Z13
+	VDIVPS 192(BX)(R9*4), Z14, Z14
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z13
-	VMOVAPS      Z9, Z14
-	VFMSUB231PS  Z13, Z9, Z14
-	VFMSUB132PS  Z13, Z14, Z9
-	VMOVAPS      Z10, Z14
-	VFMSUB231PS  Z13, Z10, Z14
-	VFMSUB132PS  Z13, Z14, Z10
-	VMOVAPS      Z11, Z14
-	VFMSUB231PS  Z13, Z11, Z14
-	VFMSUB132PS  Z13, Z14, Z11
-	VMOVAPS      Z12, Z14
-	VFMSUB231PS  Z13, Z12, Z14
-	VFMSUB132PS  Z13, Z14, Z12
+	VBROADCASTSS x47800000_1<>+0(SB), Z15
+	VMOVAPS      Z11, Z16
+	VFMSUB231PS  Z15, Z11, Z16
+	VFMSUB132PS  Z15, Z16, Z11
+	VMOVAPS      Z12, Z16
+	VFMSUB231PS  Z15, Z12, Z16
+	VFMSUB132PS  Z15, Z16, Z12
+	VMOVAPS      Z13, Z16
+	VFMSUB231PS  Z15, Z13, Z16
+	VFMSUB132PS  Z15, Z16, Z13
+	VMOVAPS      Z14, Z16
+	VFMSUB231PS  Z15, Z14, Z16
+	VFMSUB132PS  Z15, Z16, Z14
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Z13
-	VADDPS       Z13, Z9, Z9
-	VMOVUPS      64(R11)(R9*4), Z13
-	VADDPS       Z13, Z10, Z10
-	VMOVUPS      128(R11)(R9*4), Z13
-	VADDPS       Z13, Z11, Z11
-	VMOVUPS      192(R11)(R9*4), Z13
-	VADDPS       Z13, Z12, Z12
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Z11, Z11
+	VADDPS       64(BX)(R10*4), Z12, Z12
+	VADDPS       128(BX)(R10*4), Z13, Z13
+	VADDPS       192(BX)(R10*4), Z14, Z14
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z13
-	VMOVAPS      Z9, Z14
-	VFMSUB231PS  Z13, Z9, Z14
-	VFMSUB132PS  Z13, Z14, Z9
-	VMOVAPS      Z10, Z14
-	VFMSUB231PS  Z13, Z10, Z14
-	VFMSUB132PS  Z13, Z14, Z10
-	VMOVAPS      Z11, Z14
-	VFMSUB231PS  Z13, Z11, Z14
-	VFMSUB132PS  Z13, Z14, Z11
-	VMOVAPS      Z12, Z14
-	VFMSUB231PS  Z13, Z12, Z14
-	VFMSUB132PS  Z13, Z14, Z12
+	VBROADCASTSS x47800000_1<>+0(SB), Z15
+	VMOVAPS      Z11, Z16
+	VFMSUB231PS  Z15, Z11, Z16
+	VFMSUB132PS  Z15, Z16, Z11
+	VMOVAPS      Z12, Z16
+	VFMSUB231PS  Z15, Z12, Z16
+	VFMSUB132PS  Z15, Z16, Z12
+	VMOVAPS      Z13, Z16
+	VFMSUB231PS  Z15, Z13, Z16
+	VFMSUB132PS  Z15, Z16, Z13
+	VMOVAPS      Z14, Z16
+	VFMSUB231PS  Z15, Z14, Z16
+	VFMSUB132PS  Z15, Z16, Z14
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL       $0x00000020, R8
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z9, Z9
-	VRNDSCALEPS $0x0b, Z10, Z10
 	VRNDSCALEPS $0x0b, Z11, Z11
 	VRNDSCALEPS $0x0b, Z12, Z12
+	VRNDSCALEPS $0x0b, Z13, Z13
+	VRNDSCALEPS $0x0b, Z14, Z14
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS Y5, (DX)
+	VMOVNTPS Y7, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt2BlockAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt2BlockAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt2BlockAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	MOVL         $0xaaaaaaaa, R13
+	KMOVD        R13, K1
 	VMOVUPS      widenOrder<>+0(SB), Z0
-	MOVL         $0xaaaaaaaa, R10
-	KMOVD        R10, K1
-	VBROADCASTSS x04010401_1<>+0(SB), Z1
-	VBROADCASTSS x00100001_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_low+0(AX), Z3
-	VBROADCASTSS encodeArgs_high+0(AX), Z4
-	VBROADCASTSS encodeArgs_offset+0(AX), Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x04010401_1<>+0(SB), Z3
+	VBROADCASTSS x00100001_1<>+0(SB), Z4
+	VBROADCASTSS encodeArgs_low+0(AX), Z5
+	VBROADCASTSS encodeArgs_high+0(AX), Z6
+	VBROADCASTSS encodeArgs_offset+0(AX), Z7
 	VXORPS       Z8, Z8, Z8
 	VXORPS       Z9, Z9, Z9
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
 
 front:
-	PREFETCHT0   (CX)(SI*1)
-	PREFETCHT0   64(CX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VMOVUPS      (CX), Y10
-	VPERMW.Z     Z10, Z0, K1, Z10
-	VMOVUPS      32(CX), Y11
-	VPERMW.Z     Z11, Z0, K1, Z11
-	VMOVUPS      64(CX), Y12
-	VPERMW.Z     Z12, Z0, K1, Z12
-	VMOVUPS      96(CX), Y13
-	VPERMW.Z     Z13, Z0, K1, Z13
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z14
-	VMULPS       Z14, Z10, Z10
-	VBROADCASTSS (BX)(R12*4), Z14
-	VMULPS       Z14, Z11, Z11
-	VBROADCASTSS (BX)(R13*4), Z14
-	VMULPS       Z14, Z12, Z12
-	VBROADCASTSS (BX)(R14*4), Z14
-	VMULPS       Z14, Z13, Z13
+	PREFETCHT0  (CX)(R9*1)
+	PREFETCHT0  64(CX)(R9*1)
+	MOVQ        R12, R13
+	SHRQ        $0x20, R13
+	ADDQ        (SP), R12
+	VPERMW.Z    (CX), Z0, K1, Z12
+	VPERMW.Z    (CX), Z1, K1, Z13
+	VPERMW.Z    64(CX), Z0, K1, Z14
+	VPERMW.Z    64(CX), Z1, K1, Z15
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z12, Z12
+	VMULPS.BCST (SI)(R13*4), Z13, Z13
+	VMULPS.BCST (DI)(R13*4), Z14, Z14
+	VMULPS.BCST (R8)(R13*4), Z15, Z15
 
 after_divide:
-	TESTL $0x0000003c, R8
+	TESTL $0x0000003c, R11
 	JNZ   adjust
 
 after_adjust:
 	ADDQ $0x00000080, CX
-	CMPQ DI, R10
+	CMPQ R10, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z7, Z6, Z6
-	VPACKSSDW  Z9, Z8, Z7
-	VPACKSSWB  Z7, Z6, Z6
-	VPMAXSB    Z3, Z6, Z6
-	VPMINSB    Z4, Z6, Z6
-	VPADDB     Z5, Z6, Z6
-	VMOVUPS    packOrder<>+0(SB), Z7
-	VPERMD     Z6, Z7, Z6
-	VPMADDUBSW Z1, Z6, Z6
-	VPMADDWD   Z2, Z6, Z6
-	VPMOVDB    Z6, X6
-	TESTL      $0x00000002, R8
+	VPACKSSDW  Z9, Z8, Z8
+	VPACKSSDW  Z11, Z10, Z9
+	VPACKSSWB  Z9, Z8, Z8
+	VPMAXSB    Z5, Z8, Z8
+	VPMINSB    Z6, Z8, Z8
+	VPADDB     Z7, Z8, Z8
+	VPERMD     Z8, Z2, Z8
+	VPMADDUBSW Z3, Z8, Z8
+	VPMADDWD   Z4, Z8, Z8
+	VPMOVDB    Z8, X8
+	TESTL      $0x00000002, R11
 	JNZ        stream
-	VMOVUPS    X6, (DX)
+	VMOVUPS    X8, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VCVTPS2DQ Z10, Z6
-	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
 	VCVTPS2DQ Z13, Z9
-	SUBQ      $0x00000040, DI
+	VCVTPS2DQ Z14, Z10
+	VCVTPS2DQ Z15, Z11
+	SUBQ      $0x00000040, R10
 	JG        front
 	JE        back
 	VZEROUPPER
 	RET
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z14
-	VDIVPS       Z14, Z10, Z10
-	VBROADCASTSS (BX)(R12*4), Z14
-	VDIVPS       Z14, Z11, Z11
-	VBROADCASTSS (BX)(R13*4), Z14
-	VDIVPS       Z14, Z12, Z12
-	VBROADCASTSS (BX)(R14*4), Z14
-	VDIVPS       Z14, Z13, Z13
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z12, Z12
+	VDIVPS.BCST (SI)(R13*4), Z13, Z13
+	VDIVPS.BCST (DI)(R13*4), Z14, Z14
+	VDIVPS.BCST (R8)(R13*4), Z15, Z15
+	JMP         after_divide
 
 adjust:
-	TESTL        $0x00000008, R8
+	TESTL        $0x00000008, R11
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z14
-	VMOVAPS      Z10, Z15
-	VFMSUB231PS  Z14, Z10, Z15
-	VFMSUB132PS  Z14, Z15, Z10
-	VMOVAPS      Z11, Z15
-	VFMSUB231PS  Z14, Z11, Z15
-	VFMSUB132PS  Z14, Z15, Z11
-	VMOVAPS      Z12, Z15
-	VFMSUB231PS  Z14, Z12, Z15
-	VFMSUB132PS  Z14, Z15, Z12
-	VMOVAPS      Z13, Z15
-	VFMSUB231PS  Z14, Z13, Z15
-	VFMSUB132PS  Z14, Z15, Z13
+	VBROADCASTSS x47800000_1<>+0(SB), Z16
+	VMOVAPS      Z12, Z17
+	VFMSUB231PS  Z16, Z12, Z17
+	VFMSUB132PS  Z16, Z17, Z12
+	VMOVAPS      Z13, Z17
+	VFMSUB231PS  Z16, Z13, Z17
+	VFMSUB132PS  Z16, Z17, Z13
+	VMOVAPS      Z14, Z17
+	VFMSUB231PS  Z16, Z14, Z17
+	VFMSUB132PS  Z16, Z17, Z14
+	VMOVAPS      Z15, Z17
+	VFMSUB231PS  Z16, Z15, Z17
+	VFMSUB132PS  Z16, Z17, Z15
 
 no_round:
-	TESTL        $0x00000004, R8
+	TESTL        $0x00000004, R11
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z14
-	VADDPS       Z14, Z10, Z10
-	VBROADCASTSS (R15)(R12*4), Z14
-	VADDPS       Z14, Z11, Z11
-	VBROADCASTSS (R15)(R13*4), Z14
-	VADDPS       Z14, Z12, Z12
-	VBROADCASTSS (R15)(R14*4), Z14
-	VADDPS       Z14, Z13, Z13
-	TESTL        $0x00000008, R8
+	MOVQ         runArgs_zeros+0(AX), R14
+	SUBQ         BX, R14
+	SARQ         $0x02, R14
+	ADDQ         R13, R14
+	VADDPS.BCST  (BX)(R14*4), Z12, Z12
+	VADDPS.BCST  (SI)(R14*4), Z13, Z13
+	VADDPS.BCST  (DI)(R14*4), Z14, Z14
+	VADDPS.BCST  (R8)(R14*4), Z15, Z15
+	TESTL        $0x00000008, R11
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z14
-	VMOVAPS      Z10, Z15
-	VFMSUB231PS  Z14, Z10, Z15
-	VFMSUB132PS  Z14, Z15, Z10
-	VMOVAPS      Z11, Z15
-	VFMSUB231PS  Z14, Z11, Z15
-	VFMSUB132PS  Z14, Z15, Z11
-	VMOVAPS      Z12, Z15
-	VFMSUB231PS  Z14, Z12, Z15
-	VFMSUB132PS  Z14, Z15, Z12
-	VMOVAPS      Z13, Z15
-	VFMSUB231PS  Z14, Z13, Z15
-	VFMSUB132PS  Z14, Z15, Z13
+	VBROADCASTSS x47800000_1<>+0(SB), Z16
+	VMOVAPS      Z12, Z17
+	VFMSUB231PS  Z16, Z12, Z17
+	VFMSUB132PS  Z16, Z17, Z12
+	VMOVAPS      Z13, Z17
+	VFMSUB231PS  Z16, Z13, Z17
+	VFMSUB132PS  Z16, Z17, Z13
+	VMOVAPS      Z14, Z17
+	VFMSUB231PS  Z16, Z14, Z17
+	VFMSUB132PS  Z16, Z17, Z14
+	VMOVAPS      Z15, Z17
+	VFMSUB231PS  Z16, Z15, Z17
+	VFMSUB132PS  Z16, Z17, Z15
 
 no_roundAgain:
 no_zeroPoint:
-	TESTL       $0x00000020, R8
+	TESTL       $0x00000020, R11
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z10, Z10
-	VRNDSCALEPS $0x0b, Z11, Z11
 	VRNDSCALEPS $0x0b, Z12, Z12
 	VRNDSCALEPS $0x0b, Z13, Z13
+	VRNDSCALEPS $0x0b, Z14, Z14
+	VRNDSCALEPS $0x0b, Z15, Z15
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X8, (DX)
 	JMP      after_stream
 
 // func encodeBF16ToInt2ElementAVX512(args *byte)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·encodeBF16ToInt2ElementAVX512(SB), NOSPLIT, $0-8
+TEXT ·encodeBF16ToInt2ElementAVX512(SB), NOSPLIT, $8-8
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6368,41 +6045,34 @@ TEXT ·encodeBF16ToInt2ElementAVX512(SB), NOSPLIT, $0-8
 	MOVQ         runArgs_count+0(AX), DI
 	MOVL         runArgs_flags+0(AX), R8
 	XORQ         R9, R9
-	VMOVUPS      widenOrder<>+0(SB), Z0
 	MOVL         $0xaaaaaaaa, R10
 	KMOVD        R10, K1
-	VBROADCASTSS x04010401_1<>+0(SB), Z1
-	VBROADCASTSS x00100001_1<>+0(SB), Z2
-	VBROADCASTSS encodeArgs_low+0(AX), Z3
-	VBROADCASTSS encodeArgs_high+0(AX), Z4
-	VBROADCASTSS encodeArgs_offset+0(AX), Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
+	VMOVUPS      widenOrder<>+0(SB), Z0
+	VMOVUPS      widenUpperOrder<>+0(SB), Z1
+	VMOVUPS      packOrder<>+0(SB), Z2
+	VBROADCASTSS x04010401_1<>+0(SB), Z3
+	VBROADCASTSS x00100001_1<>+0(SB), Z4
+	VBROADCASTSS encodeArgs_low+0(AX), Z5
+	VBROADCASTSS encodeArgs_high+0(AX), Z6
+	VBROADCASTSS encodeArgs_offset+0(AX), Z7
 	VXORPS       Z8, Z8, Z8
 	VXORPS       Z9, Z9, Z9
-	MOVQ         runArgs_count+0(AX), R10
+	VXORPS       Z10, Z10, Z10
+	VXORPS       Z11, Z11, Z11
 
 front:
 	PREFETCHT0 (CX)(SI*1)
 	PREFETCHT0 64(CX)(SI*1)
-	VMOVUPS    (CX), Y10
-	VPERMW.Z   Z10, Z0, K1, Z10
-	VMOVUPS    32(CX), Y11
-	VPERMW.Z   Z11, Z0, K1, Z11
-	VMOVUPS    64(CX), Y12
-	VPERMW.Z   Z12, Z0, K1, Z12
-	VMOVUPS    96(CX), Y13
-	VPERMW.Z   Z13, Z0, K1, Z13
+	VPERMW.Z   (CX), Z0, K1, Z12
+	VPERMW.Z   (CX), Z1, K1, Z13
+	VPERMW.Z   64(CX), Z0, K1, Z14
+	VPERMW.Z   64(CX), Z1, K1, Z15
 	TESTL      $0x00000001, R8
 	JNZ        divide
-	VMOVUPS    (BX)(R9*4), Z14
-	VMULPS     Z14, Z10, Z10
-	VMOVUPS    64(BX)(R9*4), Z14
-	VMULPS     Z14, Z11, Z11
-	VMOVUPS    128(BX)(R9*4), Z14
-	VMULPS     Z14, Z12, Z12
-	VMOVUPS    192(BX)(R9*4), Z14
-	VMULPS     Z14, Z13, Z13
+	VMULPS     (BX)(R9*4), Z12, Z12
+	VMULPS     64(BX)(R9*4), Z13, Z13
+	VMULPS     128(BX)(R9*4), Z14, Z14
+	VMULPS     192(BX)(R9*4), Z15, Z15
 
 after_divide:
 	TESTL $0x0000003c, R8
@@ -6411,33 +6081,32 @@ after_divide:
 after_adjust:
 	ADDQ $0x00000080, CX
 	ADDQ $0x00000040, R9
-	CMPQ DI, R10
+	CMPQ DI, runArgs_count+0(AX)
 	JE   next
 
 back:
-	VPACKSSDW  Z7, Z6, Z6
-	VPACKSSDW  Z9, Z8, Z7
-	VPACKSSWB  Z7, Z6, Z6
-	VPMAXSB    Z3, Z6, Z6
-	VPMINSB    Z4, Z6, Z6
-	VPADDB     Z5, Z6, Z6
-	VMOVUPS    packOrder<>+0(SB), Z7
-	VPERMD     Z6, Z7, Z6
-	VPMADDUBSW Z1, Z6, Z6
-	VPMADDWD   Z2, Z6, Z6
-	VPMOVDB    Z6, X6
+	VPACKSSDW  Z9, Z8, Z8
+	VPACKSSDW  Z11, Z10, Z9
+	VPACKSSWB  Z9, Z8, Z8
+	VPMAXSB    Z5, Z8, Z8
+	VPMINSB    Z6, Z8, Z8
+	VPADDB     Z7, Z8, Z8
+	VPERMD     Z8, Z2, Z8
+	VPMADDUBSW Z3, Z8, Z8
+	VPMADDWD   Z4, Z8, Z8
+	VPMOVDB    Z8, X8
 	TESTL      $0x00000002, R8
 	JNZ        stream
-	VMOVUPS    X6, (DX)
+	VMOVUPS    X8, (DX)
 
 after_stream:
 	ADDQ $0x00000010, DX
 
 next:
-	VCVTPS2DQ Z10, Z6
-	VCVTPS2DQ Z11, Z7
 	VCVTPS2DQ Z12, Z8
 	VCVTPS2DQ Z13, Z9
+	VCVTPS2DQ Z14, Z10
+	VCVTPS2DQ Z15, Z11
 	SUBQ      $0x00000040, DI
 	JG        front
 	JE        back
@@ -6445,88 +6114,92 @@ next:
 	RET
 
 divide:
-	VMOVUPS (BX)(R9*4), Z14
-	VDIVPS  Z14, Z10, Z10
-	VMOVUPS 64(BX)(R9*4), Z14
-	VDIVPS  Z14, Z11, Z11
-	VMOVUPS 128(BX)(R9*4), Z14
-	VDIVPS  Z14, Z12, Z12
-	VMOVUPS 192(BX)(R9*4), Z14
-	VDIVPS  Z14, Z13, Z13
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z12, Z12
+	VDIVPS 64(BX)(R9*4), Z13, Z13
+	VDIVPS 128(BX)(R9*4), Z14, Z14
+	VDIVPS 192(BX)(R9*4), Z15, Z15
+	JMP    after_divide
 
 adjust:
 	TESTL        $0x00000008, R8
 	JZ           no_round
-	VBROADCASTSS x47800000_1<>+0(SB), Z14
-	VMOVAPS      Z10, Z15
-	VFMSUB231PS  Z14, Z10, Z15
-	VFMSUB132PS  Z14, Z15, Z10
-	VMOVAPS      Z11, Z15
-	VFMSUB231PS  Z14, Z11, Z15
-	VFMSUB132PS  Z14, Z15, Z11
-	VMOVAPS      Z12, Z15
-	VFMSUB231PS  Z14, Z12, Z15
-	VFMSUB132PS  Z14, Z15, Z12
-	VMOVAPS      Z13, Z15
-	VFMSUB231PS  Z14, Z13, Z15
-	VFMSUB132PS  Z14, Z15, Z13
+	VBROADCASTSS x47800000_1<>+0(SB), Z16
+	VMOVAPS      Z12, Z17
+	VFMSUB231PS  Z16, Z12, Z17
+	VFMSUB132PS  Z16, Z17, Z12
+	VMOVAPS      Z13, Z17
+	VFMSUB231PS  Z16, Z13, Z17
+	VFMSUB132PS  Z16, Z17, Z13
+	VMOVAPS      Z14, Z17
+	VFMSUB231PS  Z16, Z14, Z17
+	VFMSUB132PS  Z16, Z17, Z14
+	VMOVAPS      Z15, Z17
+	VFMSUB231PS  Z16, Z15, Z17
+	VFMSUB132PS  Z16, Z17, Z15
 
 no_round:
 	TESTL        $0x00000004, R8
 	JZ           no_zeroPoint
-	MOVQ         runArgs_zeros+0(AX), R11
-	VMOVUPS      (R11)(R9*4), Z14
-	VADDPS       Z14, Z10, Z10
-	VMOVUPS      64(R11)(R9*4), Z14
-	VADDPS       Z14, Z11, Z11
-	VMOVUPS      128(R11)(R9*4), Z14
-	VADDPS       Z14, Z12, Z12
-	VMOVUPS      192(R11)(R9*4), Z14
-	VADDPS       Z14, Z13, Z13
+	MOVQ         runArgs_zeros+0(AX), R10
+	SUBQ         BX, R10
+	SARQ         $0x02, R10
+	ADDQ         R9, R10
+	VADDPS       (BX)(R10*4), Z12, Z12
+	VADDPS       64(BX)(R10*4), Z13, Z13
+	VADDPS       128(BX)(R10*4), Z14, Z14
+	VADDPS       192(BX)(R10*4), Z15, Z15
 	TESTL        $0x00000008, R8
 	JZ           no_roundAgain
-	VBROADCASTSS x47800000_1<>+0(SB), Z14
-	VMOVAPS      Z10, Z15
-	VFMSUB231PS  Z14, Z10, Z15
-	VFMSUB132PS  Z14, Z15, Z10
-	VMOVAPS      Z11, Z15
-	VFMSUB231PS  Z14, Z11, Z15
-	VFMSUB132PS  Z14, Z15, Z11
-	VMOVAPS      Z12, Z15
-	VFMSUB231PS  Z14, Z12, Z15
-	VFMSUB132PS  Z14, Z15, Z12
-	VMOVAPS      Z13, Z15
-	VFMSUB231PS  Z14, Z13, Z15
-	VFMSUB132PS  Z14, Z15, Z13
+	VBROADCASTSS x47800000_1<>+0(SB), Z16
+	VMOVAPS      Z12, Z17
+	VFMSUB231PS  Z16, Z12, Z17
+	VFMSUB132PS  Z16, Z17, Z12
+	VMOVAPS      Z13, Z17
+	VFMSUB231PS  Z16, Z13, Z17
+	VFMSUB132PS  Z16, Z17, Z13
+	VMOVAPS      Z14, Z17
+	VFMSUB231PS  Z16, Z14, Z17
+	VFMSUB132PS  Z16, Z17, Z14
+	VMOVAPS      Z15, Z17
+	VFMSUB231PS  Z16, Z15, Z17
+	VFMSUB132PS  Z16, Z17, Z15
 
 no_roundAgain:
 no_zeroPoint:
 	TESTL       $0x00000020, R8
 	JZ          no_truncate
-	VRNDSCALEPS $0x0b, Z10, Z10
-	VRNDSCALEPS $0x0b, Z11, Z11
 	VRNDSCALEPS $0x0b, Z12, Z12
 	VRNDSCALEPS $0x0b, Z13, Z13
+	VRNDSCALEPS $0x0b, Z14, Z14
+	VRNDSCALEPS $0x0b, Z15, Z15
 
 no_truncate:
 	JMP after_adjust
 
 stream:
-	VMOVNTPS X6, (DX)
+	VMOVNTPS X8, (DX)
 	JMP      after_stream
 
 // func decodeFloat8ToF32BlockAVX512(args *byte) (sawNaN bool)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToF32BlockAVX512(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF32BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
 	VBROADCASTSS decodeArgs_raise+0(AX), Z0
 	VBROADCASTSS decodeArgs_fields+0(AX), Z1
 	VBROADCASTSS decodeArgs_gain+0(AX), Z2
@@ -6534,79 +6207,52 @@ TEXT ·decodeFloat8ToF32BlockAVX512(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
 	VMOVUPS      decodeArgs_lower+0(AX), X5
 	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), AX
+	MOVQ         AX, (SP)
 
 front:
-	PREFETCHT0    (DX)(SI*1)
-	MOVQ          R9, R11
-	SHRQ          $0x20, R11
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R12
-	SHRQ          $0x20, R12
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R13
-	SHRQ          $0x20, R13
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R14
-	SHRQ          $0x20, R14
-	ADDQ          runArgs_step+0(AX), R9
-	VMOVUPS       (DX), Z11
-	VANDPS        Z3, Z11, Z11
-	VXORPS        Z4, Z11, Z11
-	VPMINUB       Z11, Z6, Z6
-	VPMOVZXBW     (DX), Z11
-	VPMULLW       Z0, Z11, Z12
-	VPSRAW        X5, Z12, Z12
-	VANDPS        Z1, Z12, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPH2PS     Y12, Z12
-	VCVTPH2PS     Y13, Z13
-	VPMOVZXBW     32(DX), Z11
-	VPMULLW       Z0, Z11, Z11
-	VPSRAW        X5, Z11, Z11
-	VANDPS        Z1, Z11, Z11
-	VEXTRACTF64X4 $0x01, Z11, Y14
-	VCVTPH2PS     Y11, Z11
-	VCVTPH2PS     Y14, Z14
-	VBROADCASTSS  (BX)(R11*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z12, Z12
-	VBROADCASTSS  (BX)(R12*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z13, Z13
-	VBROADCASTSS  (BX)(R13*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z11, Z11
-	VBROADCASTSS  (BX)(R14*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z14, Z14
+	PREFETCHT0    (DX)(R9*1)
+	MOVQ          R12, AX
+	SHRQ          $0x20, AX
+	ADDQ          (SP), R12
+	VMOVUPS       (DX), Z7
+	VANDPS        Z3, Z7, Z7
+	VXORPS        Z4, Z7, Z7
+	VPMINUB       Z7, Z6, Z6
+	VPMOVZXBW     (DX), Z7
+	VPMULLW       Z0, Z7, Z8
+	VPSRAW        X5, Z8, Z8
+	VANDPS        Z1, Z8, Z8
+	VEXTRACTF64X4 $0x01, Z8, Y9
+	VCVTPH2PS     Y8, Z8
+	VCVTPH2PS     Y9, Z9
+	VPMOVZXBW     32(DX), Z7
+	VPMULLW       Z0, Z7, Z7
+	VPSRAW        X5, Z7, Z7
+	VANDPS        Z1, Z7, Z7
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VCVTPH2PS     Y7, Z7
+	VCVTPH2PS     Y10, Z10
+	VMULPS        Z2, Z8, Z8
+	VMULPS        Z2, Z9, Z9
+	VMULPS        Z2, Z7, Z7
+	VMULPS        Z2, Z10, Z10
+	VMULPS.BCST   (BX)(AX*4), Z8, Z8
+	VMULPS.BCST   (SI)(AX*4), Z9, Z9
+	VMULPS.BCST   (DI)(AX*4), Z7, Z7
+	VMULPS.BCST   (R8)(AX*4), Z10, Z10
 	ADDQ          $0x00000040, DX
-	CMPQ          DI, R10
-	JE            next
-
-back:
-	TESTL   $0x00000002, R8
-	JNZ     stream
-	VMOVUPS Z7, (CX)
-	VMOVUPS Z8, 64(CX)
-	VMOVUPS Z9, 128(CX)
-	VMOVUPS Z10, 192(CX)
+	TESTL         $0x00000002, R11
+	JNZ           stream
+	VMOVUPS       Z8, (CX)
+	VMOVUPS       Z9, 64(CX)
+	VMOVUPS       Z7, 128(CX)
+	VMOVUPS       Z10, 192(CX)
 
 after_stream:
-	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS   Z12, Z7
-	VMOVAPS   Z13, Z8
-	VMOVAPS   Z11, Z9
-	VMOVAPS   Z14, Z10
-	SUBQ      $0x00000040, DI
+	ADDQ      $0x00000100, CX
+	SUBQ      $0x00000040, R10
 	JG        front
-	JE        back
 	VPTESTNMB Z6, Z6, K1
 	KORTESTQ  K1, K1
 	SETNE     AL
@@ -6615,9 +6261,9 @@ next:
 	RET
 
 stream:
-	VMOVNTPS Z7, (CX)
-	VMOVNTPS Z8, 64(CX)
-	VMOVNTPS Z9, 128(CX)
+	VMOVNTPS Z8, (CX)
+	VMOVNTPS Z9, 64(CX)
+	VMOVNTPS Z7, 128(CX)
 	VMOVNTPS Z10, 192(CX)
 	JMP      after_stream
 
@@ -6626,7 +6272,7 @@ GLOBL xffffffff_1<>(SB), RODATA|NOPTR, $4
 
 // func decodeFloat8ToF32ElementAVX512(args *byte) (sawNaN bool)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToF32ElementAVX512(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF32ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6642,68 +6288,48 @@ TEXT ·decodeFloat8ToF32ElementAVX512(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
 	VMOVUPS      decodeArgs_lower+0(AX), X5
 	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), AX
 
 front:
 	PREFETCHT0    (DX)(SI*1)
-	VMOVUPS       (DX), Z11
-	VANDPS        Z3, Z11, Z11
-	VXORPS        Z4, Z11, Z11
-	VPMINUB       Z11, Z6, Z6
-	VPMOVZXBW     (DX), Z11
-	VPMULLW       Z0, Z11, Z12
-	VPSRAW        X5, Z12, Z12
-	VANDPS        Z1, Z12, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPH2PS     Y12, Z12
-	VCVTPH2PS     Y13, Z13
-	VPMOVZXBW     32(DX), Z11
-	VPMULLW       Z0, Z11, Z11
-	VPSRAW        X5, Z11, Z11
-	VANDPS        Z1, Z11, Z11
-	VEXTRACTF64X4 $0x01, Z11, Y14
-	VCVTPH2PS     Y11, Z11
-	VCVTPH2PS     Y14, Z14
-	VMOVUPS       (BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z12, Z12
-	VMOVUPS       64(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z13, Z13
-	VMOVUPS       128(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z11, Z11
-	VMOVUPS       192(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z14, Z14
+	VMOVUPS       (DX), Z7
+	VANDPS        Z3, Z7, Z7
+	VXORPS        Z4, Z7, Z7
+	VPMINUB       Z7, Z6, Z6
+	VPMOVZXBW     (DX), Z7
+	VPMULLW       Z0, Z7, Z8
+	VPSRAW        X5, Z8, Z8
+	VANDPS        Z1, Z8, Z8
+	VEXTRACTF64X4 $0x01, Z8, Y9
+	VCVTPH2PS     Y8, Z8
+	VCVTPH2PS     Y9, Z9
+	VPMOVZXBW     32(DX), Z7
+	VPMULLW       Z0, Z7, Z7
+	VPSRAW        X5, Z7, Z7
+	VANDPS        Z1, Z7, Z7
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VCVTPH2PS     Y7, Z7
+	VCVTPH2PS     Y10, Z10
+	VMULPS        Z2, Z8, Z8
+	VMULPS        Z2, Z9, Z9
+	VMULPS        Z2, Z7, Z7
+	VMULPS        Z2, Z10, Z10
+	VMULPS        (BX)(R9*4), Z8, Z8
+	VMULPS        64(BX)(R9*4), Z9, Z9
+	VMULPS        128(BX)(R9*4), Z7, Z7
+	VMULPS        192(BX)(R9*4), Z10, Z10
 	ADDQ          $0x00000040, DX
 	ADDQ          $0x00000040, R9
-	CMPQ          DI, AX
-	JE            next
-
-back:
-	TESTL   $0x00000002, R8
-	JNZ     stream
-	VMOVUPS Z7, (CX)
-	VMOVUPS Z8, 64(CX)
-	VMOVUPS Z9, 128(CX)
-	VMOVUPS Z10, 192(CX)
+	TESTL         $0x00000002, R8
+	JNZ           stream
+	VMOVUPS       Z8, (CX)
+	VMOVUPS       Z9, 64(CX)
+	VMOVUPS       Z7, 128(CX)
+	VMOVUPS       Z10, 192(CX)
 
 after_stream:
-	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS   Z12, Z7
-	VMOVAPS   Z13, Z8
-	VMOVAPS   Z11, Z9
-	VMOVAPS   Z14, Z10
+	ADDQ      $0x00000100, CX
 	SUBQ      $0x00000040, DI
 	JG        front
-	JE        back
 	VPTESTNMB Z6, Z6, K1
 	KORTESTQ  K1, K1
 	SETNE     AL
@@ -6712,23 +6338,32 @@ next:
 	RET
 
 stream:
-	VMOVNTPS Z7, (CX)
-	VMOVNTPS Z8, 64(CX)
-	VMOVNTPS Z9, 128(CX)
+	VMOVNTPS Z8, (CX)
+	VMOVNTPS Z9, 64(CX)
+	VMOVNTPS Z7, 128(CX)
 	VMOVNTPS Z10, 192(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToF16BlockAVX512(args *byte) (sawNaN bool)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToF16BlockAVX512(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF16BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
 	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
 	VBROADCASTSS decodeArgs_raise+0(AX), Z0
 	VBROADCASTSS decodeArgs_fields+0(AX), Z1
 	VBROADCASTSS decodeArgs_gain+0(AX), Z2
@@ -6736,83 +6371,56 @@ TEXT ·decodeFloat8ToF16BlockAVX512(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
 	VMOVUPS      decodeArgs_lower+0(AX), X5
 	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), R10
+	IMUL3Q       $0x04, runArgs_step+0(AX), AX
+	MOVQ         AX, (SP)
 
 front:
-	PREFETCHT0    (DX)(SI*1)
-	MOVQ          R9, R11
-	SHRQ          $0x20, R11
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R12
-	SHRQ          $0x20, R12
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R13
-	SHRQ          $0x20, R13
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R14
-	SHRQ          $0x20, R14
-	ADDQ          runArgs_step+0(AX), R9
-	VMOVUPS       (DX), Z11
-	VANDPS        Z3, Z11, Z11
-	VXORPS        Z4, Z11, Z11
-	VPMINUB       Z11, Z6, Z6
-	VPMOVZXBW     (DX), Z11
-	VPMULLW       Z0, Z11, Z12
-	VPSRAW        X5, Z12, Z12
-	VANDPS        Z1, Z12, Z12
-	VEXTRACTF64X4 $0x01, Z12, Y13
-	VCVTPH2PS     Y12, Z12
-	VCVTPH2PS     Y13, Z13
-	VPMOVZXBW     32(DX), Z11
-	VPMULLW       Z0, Z11, Z11
-	VPSRAW        X5, Z11, Z11
-	VANDPS        Z1, Z11, Z11
-	VEXTRACTF64X4 $0x01, Z11, Y14
-	VCVTPH2PS     Y11, Z11
-	VCVTPH2PS     Y14, Z14
-	VBROADCASTSS  (BX)(R11*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z12, Z12
-	VBROADCASTSS  (BX)(R12*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z13, Z13
-	VBROADCASTSS  (BX)(R13*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z11, Z11
-	VBROADCASTSS  (BX)(R14*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z14, Z14
+	PREFETCHT0    (DX)(R9*1)
+	MOVQ          R12, AX
+	SHRQ          $0x20, AX
+	ADDQ          (SP), R12
+	VMOVUPS       (DX), Z7
+	VANDPS        Z3, Z7, Z7
+	VXORPS        Z4, Z7, Z7
+	VPMINUB       Z7, Z6, Z6
+	VPMOVZXBW     (DX), Z7
+	VPMULLW       Z0, Z7, Z8
+	VPSRAW        X5, Z8, Z8
+	VANDPS        Z1, Z8, Z8
+	VEXTRACTF64X4 $0x01, Z8, Y9
+	VCVTPH2PS     Y8, Z8
+	VCVTPH2PS     Y9, Z9
+	VPMOVZXBW     32(DX), Z7
+	VPMULLW       Z0, Z7, Z7
+	VPSRAW        X5, Z7, Z7
+	VANDPS        Z1, Z7, Z7
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VCVTPH2PS     Y7, Z7
+	VCVTPH2PS     Y10, Z10
+	VMULPS        Z2, Z8, Z8
+	VMULPS        Z2, Z9, Z9
+	VMULPS        Z2, Z7, Z7
+	VMULPS        Z2, Z10, Z10
+	VMULPS.BCST   (BX)(AX*4), Z8, Z8
+	VMULPS.BCST   (SI)(AX*4), Z9, Z9
+	VMULPS.BCST   (DI)(AX*4), Z7, Z7
+	VMULPS.BCST   (R8)(AX*4), Z10, Z10
 	ADDQ          $0x00000040, DX
-	CMPQ          DI, R10
-	JE            next
-
-back:
-	VCVTPS2PH    $0x00, Z7, Y7
-	VCVTPS2PH    $0x00, Z8, Y8
-	VINSERTF64X4 $0x01, Y8, Z7, Z7
-	VCVTPS2PH    $0x00, Z9, Y9
-	VCVTPS2PH    $0x00, Z10, Y10
-	VINSERTF64X4 $0x01, Y10, Z9, Z9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Z7, (CX)
-	VMOVUPS      Z9, 64(CX)
+	VCVTPS2PH     $0x00, Z8, Y8
+	VCVTPS2PH     $0x00, Z9, Y9
+	VINSERTF64X4  $0x01, Y9, Z8, Z8
+	VCVTPS2PH     $0x00, Z7, Y7
+	VCVTPS2PH     $0x00, Z10, Y10
+	VINSERTF64X4  $0x01, Y10, Z7, Z7
+	TESTL         $0x00000002, R11
+	JNZ           stream
+	VMOVUPS       Z8, (CX)
+	VMOVUPS       Z7, 64(CX)
 
 after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS   Z12, Z7
-	VMOVAPS   Z13, Z8
-	VMOVAPS   Z11, Z9
-	VMOVAPS   Z14, Z10
-	SUBQ      $0x00000040, DI
+	ADDQ      $0x00000080, CX
+	SUBQ      $0x00000040, R10
 	JG        front
-	JE        back
 	VPTESTNMB Z6, Z6, K1
 	KORTESTQ  K1, K1
 	SETNE     AL
@@ -6821,13 +6429,13 @@ next:
 	RET
 
 stream:
-	VMOVNTPS Z7, (CX)
-	VMOVNTPS Z9, 64(CX)
+	VMOVNTPS Z8, (CX)
+	VMOVNTPS Z7, 64(CX)
 	JMP      after_stream
 
 // func decodeFloat8ToF16ElementAVX512(args *byte) (sawNaN bool)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToF16ElementAVX512(SB), NOSPLIT, $0-9
+TEXT ·decodeFloat8ToF16ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ         args+0(FP), AX
 	MOVQ         runArgs_dense+0(AX), CX
 	MOVQ         runArgs_codes+0(AX), DX
@@ -6843,11 +6451,202 @@ TEXT ·decodeFloat8ToF16ElementAVX512(SB), NOSPLIT, $0-9
 	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
 	VMOVUPS      decodeArgs_lower+0(AX), X5
 	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), AX
+
+front:
+	PREFETCHT0    (DX)(SI*1)
+	VMOVUPS       (DX), Z7
+	VANDPS        Z3, Z7, Z7
+	VXORPS        Z4, Z7, Z7
+	VPMINUB       Z7, Z6, Z6
+	VPMOVZXBW     (DX), Z7
+	VPMULLW       Z0, Z7, Z8
+	VPSRAW        X5, Z8, Z8
+	VANDPS        Z1, Z8, Z8
+	VEXTRACTF64X4 $0x01, Z8, Y9
+	VCVTPH2PS     Y8, Z8
+	VCVTPH2PS     Y9, Z9
+	VPMOVZXBW     32(DX), Z7
+	VPMULLW       Z0, Z7, Z7
+	VPSRAW        X5, Z7, Z7
+	VANDPS        Z1, Z7, Z7
+	VEXTRACTF64X4 $0x01, Z7, Y10
+	VCVTPH2PS     Y7, Z7
+	VCVTPH2PS     Y10, Z10
+	VMULPS        Z2, Z8, Z8
+	VMULPS        Z2, Z9, Z9
+	VMULPS        Z2, Z7, Z7
+	VMULPS        Z2, Z10, Z10
+	VMULPS        (BX)(R9*4), Z8, Z8
+	VMULPS        64(BX)(R9*4), Z9, Z9
+	VMULPS        128(BX)(R9*4), Z7, Z7
+	VMULPS        192(BX)(R9*4), Z10, Z10
+	ADDQ          $0x00000040, DX
+	ADDQ          $0x00000040, R9
+	VCVTPS2PH     $0x00, Z8, Y8
+	VCVTPS2PH     $0x00, Z9, Y9
+	VINSERTF64X4  $0x01, Y9, Z8, Z8
+	VCVTPS2PH     $0x00, Z7, Y7
+	VCVTPS2PH     $0x00, Z10, Y10
+	VINSERTF64X4  $0x01, Y10, Z7, Z7
+	TESTL         $0x00000002, R8
+	JNZ           stream
+	VMOVUPS       Z8, (CX)
+	VMOVUPS       Z7, 64(CX)
+
+after_stream:
+	ADDQ      $0x00000080, CX
+	SUBQ      $0x00000040, DI
+	JG        front
+	VPTESTNMB Z6, Z6, K1
+	KORTESTQ  K1, K1
+	SETNE     AL
+	MOVB      AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+stream:
+	VMOVNTPS Z8, (CX)
+	VMOVNTPS Z7, 64(CX)
+	JMP      after_stream
+
+// func decodeFloat8ToBF16BlockAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·decodeFloat8ToBF16BlockAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VBROADCASTSS decodeArgs_raise+0(AX), Z0
+	VBROADCASTSS decodeArgs_fields+0(AX), Z1
+	VBROADCASTSS decodeArgs_gain+0(AX), Z2
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Z3
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
+	VMOVUPS      decodeArgs_lower+0(AX), X5
+	VBROADCASTSS xffffffff_1<>+0(SB), Z6
+	VBROADCASTSS x00007fff_1<>+0(SB), Z7
+	VBROADCASTSS x00000001_1<>+0(SB), Z8
+	VBROADCASTSS x00010000_1<>+0(SB), Z9
+	VMOVUPS      oddWords<>+0(SB), Z10
+	IMUL3Q       $0x04, runArgs_step+0(AX), AX
+	MOVQ         AX, (SP)
+
+front:
+	PREFETCHT0    (DX)(R9*1)
+	MOVQ          R12, AX
+	SHRQ          $0x20, AX
+	ADDQ          (SP), R12
+	VMOVUPS       (DX), Z11
+	VANDPS        Z3, Z11, Z11
+	VXORPS        Z4, Z11, Z11
+	VPMINUB       Z11, Z6, Z6
+	VPMOVZXBW     (DX), Z11
+	VPMULLW       Z0, Z11, Z12
+	VPSRAW        X5, Z12, Z12
+	VANDPS        Z1, Z12, Z12
+	VEXTRACTF64X4 $0x01, Z12, Y13
+	VCVTPH2PS     Y12, Z12
+	VCVTPH2PS     Y13, Z13
+	VPMOVZXBW     32(DX), Z11
+	VPMULLW       Z0, Z11, Z11
+	VPSRAW        X5, Z11, Z11
+	VANDPS        Z1, Z11, Z11
+	VEXTRACTF64X4 $0x01, Z11, Y14
+	VCVTPH2PS     Y11, Z11
+	VCVTPH2PS     Y14, Z14
+	VMULPS        Z2, Z12, Z12
+	VMULPS        Z2, Z13, Z13
+	VMULPS        Z2, Z11, Z11
+	VMULPS        Z2, Z14, Z14
+	VMULPS.BCST   (BX)(AX*4), Z12, Z12
+	VMULPS.BCST   (SI)(AX*4), Z13, Z13
+	VMULPS.BCST   (DI)(AX*4), Z11, Z11
+	VMULPS.BCST   (R8)(AX*4), Z14, Z14
+	ADDQ          $0x00000040, DX
+	TESTL         $0x00000080, R11
+	JZ            byIntegers
+
+	// VCVTNE2PS2BF16 Z12, Z13, Z12
+	LONG $0x48175262
+	WORD $0xe472
+
+	// VCVTNE2PS2BF16 Z11, Z14, Z11
+	LONG $0x480f5262
+	WORD $0xdb72
+
+converted:
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z12, (CX)
+	VMOVUPS Z11, 64(CX)
+
+after_stream:
+	ADDQ      $0x00000080, CX
+	SUBQ      $0x00000040, R10
+	JG        front
+	VPTESTNMB Z6, Z6, K1
+	KORTESTQ  K1, K1
+	SETNE     AL
+	MOVB      AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+byIntegers:
+	VPTESTMD Z9, Z12, K1
+	VPADDD   Z7, Z12, Z12
+	VPADDD   Z8, Z12, K1, Z12
+	VPTESTMD Z9, Z13, K1
+	VPADDD   Z7, Z13, Z13
+	VPADDD   Z8, Z13, K1, Z13
+	VPERMT2W Z13, Z10, Z12
+	VPTESTMD Z9, Z11, K1
+	VPADDD   Z7, Z11, Z11
+	VPADDD   Z8, Z11, K1, Z11
+	VPTESTMD Z9, Z14, K1
+	VPADDD   Z7, Z14, Z14
+	VPADDD   Z8, Z14, K1, Z14
+	VPERMT2W Z14, Z10, Z11
+	JMP      converted
+
+stream:
+	VMOVNTPS Z12, (CX)
+	VMOVNTPS Z11, 64(CX)
+	JMP      after_stream
+
+// func decodeFloat8ToBF16ElementAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·decodeFloat8ToBF16ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	MOVQ         runArgs_ahead+0(AX), SI
+	MOVQ         runArgs_count+0(AX), DI
+	MOVL         runArgs_flags+0(AX), R8
+	XORQ         R9, R9
+	VBROADCASTSS decodeArgs_raise+0(AX), Z0
+	VBROADCASTSS decodeArgs_fields+0(AX), Z1
+	VBROADCASTSS decodeArgs_gain+0(AX), Z2
+	VBROADCASTSS decodeArgs_nanMask+0(AX), Z3
+	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
+	VMOVUPS      decodeArgs_lower+0(AX), X5
+	VBROADCASTSS xffffffff_1<>+0(SB), Z6
+	VBROADCASTSS x00007fff_1<>+0(SB), Z7
+	VBROADCASTSS x00000001_1<>+0(SB), Z8
+	VBROADCASTSS x00010000_1<>+0(SB), Z9
+	VMOVUPS      oddWords<>+0(SB), Z10
 
 front:
 	PREFETCHT0    (DX)(SI*1)
@@ -6869,46 +6668,37 @@ front:
 	VEXTRACTF64X4 $0x01, Z11, Y14
 	VCVTPH2PS     Y11, Z11
 	VCVTPH2PS     Y14, Z14
-	VMOVUPS       (BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z12, Z12
-	VMOVUPS       64(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z13, Z13
-	VMOVUPS       128(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z11, Z11
-	VMOVUPS       192(BX)(R9*4), Z15
-	VMULPS        Z2, Z15, Z15
-	VMULPS        Z15, Z14, Z14
+	VMULPS        Z2, Z12, Z12
+	VMULPS        Z2, Z13, Z13
+	VMULPS        Z2, Z11, Z11
+	VMULPS        Z2, Z14, Z14
+	VMULPS        (BX)(R9*4), Z12, Z12
+	VMULPS        64(BX)(R9*4), Z13, Z13
+	VMULPS        128(BX)(R9*4), Z11, Z11
+	VMULPS        192(BX)(R9*4), Z14, Z14
 	ADDQ          $0x00000040, DX
 	ADDQ          $0x00000040, R9
-	CMPQ          DI, AX
-	JE            next
+	TESTL         $0x00000080, R8
+	JZ            byIntegers
 
-back:
-	VCVTPS2PH    $0x00, Z7, Y7
-	VCVTPS2PH    $0x00, Z8, Y8
-	VINSERTF64X4 $0x01, Y8, Z7, Z7
-	VCVTPS2PH    $0x00, Z9, Y9
-	VCVTPS2PH    $0x00, Z10, Y10
-	VINSERTF64X4 $0x01, Y10, Z9, Z9
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Z7, (CX)
-	VMOVUPS      Z9, 64(CX)
+	// VCVTNE2PS2BF16 Z12, Z13, Z12
+	LONG $0x48175262
+	WORD $0xe472
+
+	// VCVTNE2PS2BF16 Z11, Z14, Z11
+	LONG $0x480f5262
+	WORD $0xdb72
+
+converted:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Z12, (CX)
+	VMOVUPS Z11, 64(CX)
 
 after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS   Z12, Z7
-	VMOVAPS   Z13, Z8
-	VMOVAPS   Z11, Z9
-	VMOVAPS   Z14, Z10
+	ADDQ      $0x00000080, CX
 	SUBQ      $0x00000040, DI
 	JG        front
-	JE        back
 	VPTESTNMB Z6, Z6, K1
 	KORTESTQ  K1, K1
 	SETNE     AL
@@ -6916,299 +6706,78 @@ next:
 	VZEROUPPER
 	RET
 
-stream:
-	VMOVNTPS Z7, (CX)
-	VMOVNTPS Z9, 64(CX)
-	JMP      after_stream
-
-// func decodeFloat8ToBF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToBF16BlockAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS decodeArgs_raise+0(AX), Z0
-	VBROADCASTSS decodeArgs_fields+0(AX), Z1
-	VBROADCASTSS decodeArgs_gain+0(AX), Z2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Z3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VBROADCASTSS x00007fff_1<>+0(SB), Z7
-	VBROADCASTSS x00000001_1<>+0(SB), Z8
-	VBROADCASTSS x00010000_1<>+0(SB), Z9
-	VMOVUPS      oddWords<>+0(SB), Z10
-	VXORPS       Z11, Z11, Z11
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z13, Z13, Z13
-	VXORPS       Z14, Z14, Z14
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0    (DX)(SI*1)
-	MOVQ          R9, R11
-	SHRQ          $0x20, R11
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R12
-	SHRQ          $0x20, R12
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R13
-	SHRQ          $0x20, R13
-	ADDQ          runArgs_step+0(AX), R9
-	MOVQ          R9, R14
-	SHRQ          $0x20, R14
-	ADDQ          runArgs_step+0(AX), R9
-	VMOVUPS       (DX), Z15
-	VANDPS        Z3, Z15, Z15
-	VXORPS        Z4, Z15, Z15
-	VPMINUB       Z15, Z6, Z6
-	VPMOVZXBW     (DX), Z15
-	VPMULLW       Z0, Z15, Z16
-	VPSRAW        X5, Z16, Z16
-	VANDPS        Z1, Z16, Z16
-	VEXTRACTF64X4 $0x01, Z16, Y17
-	VCVTPH2PS     Y16, Z16
-	VCVTPH2PS     Y17, Z17
-	VPMOVZXBW     32(DX), Z15
-	VPMULLW       Z0, Z15, Z15
-	VPSRAW        X5, Z15, Z15
-	VANDPS        Z1, Z15, Z15
-	VEXTRACTF64X4 $0x01, Z15, Y18
-	VCVTPH2PS     Y15, Z15
-	VCVTPH2PS     Y18, Z18
-	VBROADCASTSS  (BX)(R11*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z16, Z16
-	VBROADCASTSS  (BX)(R12*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z17, Z17
-	VBROADCASTSS  (BX)(R13*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z15, Z15
-	VBROADCASTSS  (BX)(R14*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z18, Z18
-	ADDQ          $0x00000040, DX
-	CMPQ          DI, R10
-	JE            next
-
-back:
-	VPTESTMD Z9, Z11, K1
-	VPADDD   Z7, Z11, Z11
-	VPADDD   Z8, Z11, K1, Z11
+byIntegers:
 	VPTESTMD Z9, Z12, K1
 	VPADDD   Z7, Z12, Z12
 	VPADDD   Z8, Z12, K1, Z12
-	VPERMT2W Z12, Z10, Z11
 	VPTESTMD Z9, Z13, K1
 	VPADDD   Z7, Z13, Z13
 	VPADDD   Z8, Z13, K1, Z13
-	VPTESTMD Z9, Z14, K1
-	VPADDD   Z7, Z14, Z14
-	VPADDD   Z8, Z14, K1, Z14
-	VPERMT2W Z14, Z10, Z13
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z11, (CX)
-	VMOVUPS  Z13, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS   Z16, Z11
-	VMOVAPS   Z17, Z12
-	VMOVAPS   Z15, Z13
-	VMOVAPS   Z18, Z14
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VPTESTNMB Z6, Z6, K1
-	KORTESTQ  K1, K1
-	SETNE     AL
-	MOVB      AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-stream:
-	VMOVNTPS Z11, (CX)
-	VMOVNTPS Z13, 64(CX)
-	JMP      after_stream
-
-// func decodeFloat8ToBF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeFloat8ToBF16ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS decodeArgs_raise+0(AX), Z0
-	VBROADCASTSS decodeArgs_fields+0(AX), Z1
-	VBROADCASTSS decodeArgs_gain+0(AX), Z2
-	VBROADCASTSS decodeArgs_nanMask+0(AX), Z3
-	VBROADCASTSS decodeArgs_nanCode+0(AX), Z4
-	VMOVUPS      decodeArgs_lower+0(AX), X5
-	VBROADCASTSS xffffffff_1<>+0(SB), Z6
-	VBROADCASTSS x00007fff_1<>+0(SB), Z7
-	VBROADCASTSS x00000001_1<>+0(SB), Z8
-	VBROADCASTSS x00010000_1<>+0(SB), Z9
-	VMOVUPS      oddWords<>+0(SB), Z10
-	VXORPS       Z11, Z11, Z11
-	VXORPS       Z12, Z12, Z12
-	VXORPS       Z13, Z13, Z13
-	VXORPS       Z14, Z14, Z14
-	MOVQ         runArgs_count+0(AX), AX
-
-front:
-	PREFETCHT0    (DX)(SI*1)
-	VMOVUPS       (DX), Z15
-	VANDPS        Z3, Z15, Z15
-	VXORPS        Z4, Z15, Z15
-	VPMINUB       Z15, Z6, Z6
-	VPMOVZXBW     (DX), Z15
-	VPMULLW       Z0, Z15, Z16
-	VPSRAW        X5, Z16, Z16
-	VANDPS        Z1, Z16, Z16
-	VEXTRACTF64X4 $0x01, Z16, Y17
-	VCVTPH2PS     Y16, Z16
-	VCVTPH2PS     Y17, Z17
-	VPMOVZXBW     32(DX), Z15
-	VPMULLW       Z0, Z15, Z15
-	VPSRAW        X5, Z15, Z15
-	VANDPS        Z1, Z15, Z15
-	VEXTRACTF64X4 $0x01, Z15, Y18
-	VCVTPH2PS     Y15, Z15
-	VCVTPH2PS     Y18, Z18
-	VMOVUPS       (BX)(R9*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z16, Z16
-	VMOVUPS       64(BX)(R9*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z17, Z17
-	VMOVUPS       128(BX)(R9*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z15, Z15
-	VMOVUPS       192(BX)(R9*4), Z19
-	VMULPS        Z2, Z19, Z19
-	VMULPS        Z19, Z18, Z18
-	ADDQ          $0x00000040, DX
-	ADDQ          $0x00000040, R9
-	CMPQ          DI, AX
-	JE            next
-
-back:
+	VPERMT2W Z13, Z10, Z12
 	VPTESTMD Z9, Z11, K1
 	VPADDD   Z7, Z11, Z11
 	VPADDD   Z8, Z11, K1, Z11
-	VPTESTMD Z9, Z12, K1
-	VPADDD   Z7, Z12, Z12
-	VPADDD   Z8, Z12, K1, Z12
-	VPERMT2W Z12, Z10, Z11
-	VPTESTMD Z9, Z13, K1
-	VPADDD   Z7, Z13, Z13
-	VPADDD   Z8, Z13, K1, Z13
 	VPTESTMD Z9, Z14, K1
 	VPADDD   Z7, Z14, Z14
 	VPADDD   Z8, Z14, K1, Z14
-	VPERMT2W Z14, Z10, Z13
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z11, (CX)
-	VMOVUPS  Z13, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS   Z16, Z11
-	VMOVAPS   Z17, Z12
-	VMOVAPS   Z15, Z13
-	VMOVAPS   Z18, Z14
-	SUBQ      $0x00000040, DI
-	JG        front
-	JE        back
-	VPTESTNMB Z6, Z6, K1
-	KORTESTQ  K1, K1
-	SETNE     AL
-	MOVB      AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
+	VPERMT2W Z14, Z10, Z11
+	JMP      converted
 
 stream:
-	VMOVNTPS Z11, (CX)
-	VMOVNTPS Z13, 64(CX)
+	VMOVNTPS Z12, (CX)
+	VMOVNTPS Z11, 64(CX)
 	JMP      after_stream
 
 // func decodeInt8ToF32BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToF32BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeInt8ToF32BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
 	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
+	IMUL3Q $0x01, runArgs_step+0(AX), SI
+	SHRQ   $0x20, SI
+	LEAQ   (BX)(SI*4), SI
+	IMUL3Q $0x02, runArgs_step+0(AX), DI
+	SHRQ   $0x20, DI
+	LEAQ   (BX)(DI*4), DI
+	IMUL3Q $0x03, runArgs_step+0(AX), R8
+	SHRQ   $0x20, R8
+	LEAQ   (BX)(R8*4), R8
+	MOVQ   runArgs_ahead+0(AX), R9
 	MOVQ   runArgs_count+0(AX), R10
+	MOVL   runArgs_flags+0(AX), R11
+	XORQ   R12, R12
+	IMUL3Q $0x04, runArgs_step+0(AX), R13
+	MOVQ   R13, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
 	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Z4
-	VCVTDQ2PS  Z4, Z4
-	VPMOVSXBD  16(DX), Z5
-	VCVTDQ2PS  Z5, Z5
-	VPMOVSXBD  32(DX), Z6
-	VCVTDQ2PS  Z6, Z6
-	VPMOVSXBD  48(DX), Z7
-	VCVTDQ2PS  Z7, Z7
-	TESTL      $0x00000004, R8
+	ADDQ       (SP), R12
+	VPMOVSXBD  (DX), Z0
+	VCVTDQ2PS  Z0, Z0
+	VPMOVSXBD  16(DX), Z1
+	VCVTDQ2PS  Z1, Z1
+	VPMOVSXBD  32(DX), Z2
+	VCVTDQ2PS  Z2, Z2
+	VPMOVSXBD  48(DX), Z3
+	VCVTDQ2PS  Z3, Z3
+	TESTL      $0x00000004, R11
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z8
-	VMULPS       Z8, Z4, Z4
-	VBROADCASTSS (BX)(R12*4), Z8
-	VMULPS       Z8, Z5, Z5
-	VBROADCASTSS (BX)(R13*4), Z8
-	VMULPS       Z8, Z6, Z6
-	VBROADCASTSS (BX)(R14*4), Z8
-	VMULPS       Z8, Z7, Z7
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z0, Z0
+	VMULPS.BCST (SI)(R13*4), Z1, Z1
+	VMULPS.BCST (DI)(R13*4), Z2, Z2
+	VMULPS.BCST (R8)(R13*4), Z3, Z3
 
 after_divide:
-	ADDQ $0x00000040, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	TESTL   $0x00000002, R8
+	ADDQ    $0x00000040, DX
+	TESTL   $0x00000002, R11
 	JNZ     stream
 	VMOVUPS Z0, (CX)
 	VMOVUPS Z1, 64(CX)
@@ -7217,42 +6786,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z4, Z0
-	VMOVAPS Z5, Z1
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z8
-	VSUBPS       Z8, Z4, Z4
-	VBROADCASTSS (R15)(R12*4), Z8
-	VSUBPS       Z8, Z5, Z5
-	VBROADCASTSS (R15)(R13*4), Z8
-	VSUBPS       Z8, Z6, Z6
-	VBROADCASTSS (R15)(R14*4), Z8
-	VSUBPS       Z8, Z7, Z7
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z0, Z0
+	VSUBPS.BCST (SI)(R14*4), Z1, Z1
+	VSUBPS.BCST (DI)(R14*4), Z2, Z2
+	VSUBPS.BCST (R8)(R14*4), Z3, Z3
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z8
-	VDIVPS       Z8, Z4, Z4
-	VBROADCASTSS (BX)(R12*4), Z8
-	VDIVPS       Z8, Z5, Z5
-	VBROADCASTSS (BX)(R13*4), Z8
-	VDIVPS       Z8, Z6, Z6
-	VBROADCASTSS (BX)(R14*4), Z8
-	VDIVPS       Z8, Z7, Z7
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z0, Z0
+	VDIVPS.BCST (SI)(R13*4), Z1, Z1
+	VDIVPS.BCST (DI)(R13*4), Z2, Z2
+	VDIVPS.BCST (R8)(R13*4), Z3, Z3
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z0, (CX)
@@ -7262,54 +6819,41 @@ stream:
 	JMP      after_stream
 
 // func decodeInt8ToF32ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToF32ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ   args+0(FP), AX
-	MOVQ   runArgs_dense+0(AX), CX
-	MOVQ   runArgs_codes+0(AX), DX
-	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   runArgs_count+0(AX), R10
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeInt8ToF32ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ args+0(FP), AX
+	MOVQ runArgs_dense+0(AX), CX
+	MOVQ runArgs_codes+0(AX), DX
+	MOVQ runArgs_factors+0(AX), BX
+	MOVQ runArgs_ahead+0(AX), SI
+	MOVQ runArgs_count+0(AX), DI
+	MOVL runArgs_flags+0(AX), R8
+	XORQ R9, R9
 
 front:
 	PREFETCHT0 (DX)(SI*1)
-	VPMOVSXBD  (DX), Z4
-	VCVTDQ2PS  Z4, Z4
-	VPMOVSXBD  16(DX), Z5
-	VCVTDQ2PS  Z5, Z5
-	VPMOVSXBD  32(DX), Z6
-	VCVTDQ2PS  Z6, Z6
-	VPMOVSXBD  48(DX), Z7
-	VCVTDQ2PS  Z7, Z7
+	VPMOVSXBD  (DX), Z0
+	VCVTDQ2PS  Z0, Z0
+	VPMOVSXBD  16(DX), Z1
+	VCVTDQ2PS  Z1, Z1
+	VPMOVSXBD  32(DX), Z2
+	VCVTDQ2PS  Z2, Z2
+	VPMOVSXBD  48(DX), Z3
+	VCVTDQ2PS  Z3, Z3
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z8
-	VMULPS  Z8, Z4, Z4
-	VMOVUPS 64(BX)(R9*4), Z8
-	VMULPS  Z8, Z5, Z5
-	VMOVUPS 128(BX)(R9*4), Z8
-	VMULPS  Z8, Z6, Z6
-	VMOVUPS 192(BX)(R9*4), Z8
-	VMULPS  Z8, Z7, Z7
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z0, Z0
+	VMULPS 64(BX)(R9*4), Z1, Z1
+	VMULPS 128(BX)(R9*4), Z2, Z2
+	VMULPS 192(BX)(R9*4), Z3, Z3
 
 after_divide:
-	ADDQ $0x00000040, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ    $0x00000040, DX
+	ADDQ    $0x00000040, R9
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Z0, (CX)
@@ -7319,42 +6863,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z4, Z0
-	VMOVAPS Z5, Z1
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z8
-	VSUBPS  Z8, Z4, Z4
-	VMOVUPS 64(R11)(R9*4), Z8
-	VSUBPS  Z8, Z5, Z5
-	VMOVUPS 128(R11)(R9*4), Z8
-	VSUBPS  Z8, Z6, Z6
-	VMOVUPS 192(R11)(R9*4), Z8
-	VSUBPS  Z8, Z7, Z7
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z0, Z0
+	VSUBPS 64(BX)(R10*4), Z1, Z1
+	VSUBPS 128(BX)(R10*4), Z2, Z2
+	VSUBPS 192(BX)(R10*4), Z3, Z3
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z8
-	VDIVPS  Z8, Z4, Z4
-	VMOVUPS 64(BX)(R9*4), Z8
-	VDIVPS  Z8, Z5, Z5
-	VMOVUPS 128(BX)(R9*4), Z8
-	VDIVPS  Z8, Z6, Z6
-	VMOVUPS 192(BX)(R9*4), Z8
-	VDIVPS  Z8, Z7, Z7
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z0, Z0
+	VDIVPS 64(BX)(R9*4), Z1, Z1
+	VDIVPS 128(BX)(R9*4), Z2, Z2
+	VDIVPS 192(BX)(R9*4), Z3, Z3
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Z0, (CX)
@@ -7364,114 +6896,91 @@ stream:
 	JMP      after_stream
 
 // func decodeInt8ToF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToF16BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeInt8ToF16BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ   args+0(FP), AX
 	MOVQ   runArgs_dense+0(AX), CX
 	MOVQ   runArgs_codes+0(AX), DX
 	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
+	IMUL3Q $0x01, runArgs_step+0(AX), SI
+	SHRQ   $0x20, SI
+	LEAQ   (BX)(SI*4), SI
+	IMUL3Q $0x02, runArgs_step+0(AX), DI
+	SHRQ   $0x20, DI
+	LEAQ   (BX)(DI*4), DI
+	IMUL3Q $0x03, runArgs_step+0(AX), R8
+	SHRQ   $0x20, R8
+	LEAQ   (BX)(R8*4), R8
+	MOVQ   runArgs_ahead+0(AX), R9
 	MOVQ   runArgs_count+0(AX), R10
+	MOVL   runArgs_flags+0(AX), R11
+	XORQ   R12, R12
+	IMUL3Q $0x04, runArgs_step+0(AX), R13
+	MOVQ   R13, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
 	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Z4
-	VCVTDQ2PS  Z4, Z4
-	VPMOVSXBD  16(DX), Z5
-	VCVTDQ2PS  Z5, Z5
-	VPMOVSXBD  32(DX), Z6
-	VCVTDQ2PS  Z6, Z6
-	VPMOVSXBD  48(DX), Z7
-	VCVTDQ2PS  Z7, Z7
-	TESTL      $0x00000004, R8
+	ADDQ       (SP), R12
+	VPMOVSXBD  (DX), Z0
+	VCVTDQ2PS  Z0, Z0
+	VPMOVSXBD  16(DX), Z1
+	VCVTDQ2PS  Z1, Z1
+	VPMOVSXBD  32(DX), Z2
+	VCVTDQ2PS  Z2, Z2
+	VPMOVSXBD  48(DX), Z3
+	VCVTDQ2PS  Z3, Z3
+	TESTL      $0x00000004, R11
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z8
-	VMULPS       Z8, Z4, Z4
-	VBROADCASTSS (BX)(R12*4), Z8
-	VMULPS       Z8, Z5, Z5
-	VBROADCASTSS (BX)(R13*4), Z8
-	VMULPS       Z8, Z6, Z6
-	VBROADCASTSS (BX)(R14*4), Z8
-	VMULPS       Z8, Z7, Z7
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z0, Z0
+	VMULPS.BCST (SI)(R13*4), Z1, Z1
+	VMULPS.BCST (DI)(R13*4), Z2, Z2
+	VMULPS.BCST (R8)(R13*4), Z3, Z3
 
 after_divide:
-	ADDQ $0x00000040, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ         $0x00000040, DX
 	VCVTPS2PH    $0x00, Z0, Y0
 	VCVTPS2PH    $0x00, Z1, Y1
 	VINSERTF64X4 $0x01, Y1, Z0, Z0
 	VCVTPS2PH    $0x00, Z2, Y2
 	VCVTPS2PH    $0x00, Z3, Y3
 	VINSERTF64X4 $0x01, Y3, Z2, Z2
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R11
 	JNZ          stream
 	VMOVUPS      Z0, (CX)
 	VMOVUPS      Z2, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z4, Z0
-	VMOVAPS Z5, Z1
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z8
-	VSUBPS       Z8, Z4, Z4
-	VBROADCASTSS (R15)(R12*4), Z8
-	VSUBPS       Z8, Z5, Z5
-	VBROADCASTSS (R15)(R13*4), Z8
-	VSUBPS       Z8, Z6, Z6
-	VBROADCASTSS (R15)(R14*4), Z8
-	VSUBPS       Z8, Z7, Z7
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z0, Z0
+	VSUBPS.BCST (SI)(R14*4), Z1, Z1
+	VSUBPS.BCST (DI)(R14*4), Z2, Z2
+	VSUBPS.BCST (R8)(R14*4), Z3, Z3
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z8
-	VDIVPS       Z8, Z4, Z4
-	VBROADCASTSS (BX)(R12*4), Z8
-	VDIVPS       Z8, Z5, Z5
-	VBROADCASTSS (BX)(R13*4), Z8
-	VDIVPS       Z8, Z6, Z6
-	VBROADCASTSS (BX)(R14*4), Z8
-	VDIVPS       Z8, Z7, Z7
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z0, Z0
+	VDIVPS.BCST (SI)(R13*4), Z1, Z1
+	VDIVPS.BCST (DI)(R13*4), Z2, Z2
+	VDIVPS.BCST (R8)(R13*4), Z3, Z3
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z0, (CX)
@@ -7479,21 +6988,218 @@ stream:
 	JMP      after_stream
 
 // func decodeInt8ToF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToF16ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ   args+0(FP), AX
-	MOVQ   runArgs_dense+0(AX), CX
-	MOVQ   runArgs_codes+0(AX), DX
-	MOVQ   runArgs_factors+0(AX), BX
-	MOVQ   runArgs_ahead+0(AX), SI
-	MOVQ   runArgs_count+0(AX), DI
-	MOVL   runArgs_flags+0(AX), R8
-	XORQ   R9, R9
-	VXORPS Z0, Z0, Z0
-	VXORPS Z1, Z1, Z1
-	VXORPS Z2, Z2, Z2
-	VXORPS Z3, Z3, Z3
-	MOVQ   runArgs_count+0(AX), R10
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeInt8ToF16ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ args+0(FP), AX
+	MOVQ runArgs_dense+0(AX), CX
+	MOVQ runArgs_codes+0(AX), DX
+	MOVQ runArgs_factors+0(AX), BX
+	MOVQ runArgs_ahead+0(AX), SI
+	MOVQ runArgs_count+0(AX), DI
+	MOVL runArgs_flags+0(AX), R8
+	XORQ R9, R9
+
+front:
+	PREFETCHT0 (DX)(SI*1)
+	VPMOVSXBD  (DX), Z0
+	VCVTDQ2PS  Z0, Z0
+	VPMOVSXBD  16(DX), Z1
+	VCVTDQ2PS  Z1, Z1
+	VPMOVSXBD  32(DX), Z2
+	VCVTDQ2PS  Z2, Z2
+	VPMOVSXBD  48(DX), Z3
+	VCVTDQ2PS  Z3, Z3
+	TESTL      $0x00000004, R8
+	JNZ        zeroPoint
+
+after_zeroPoint:
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z0, Z0
+	VMULPS 64(BX)(R9*4), Z1, Z1
+	VMULPS 128(BX)(R9*4), Z2, Z2
+	VMULPS 192(BX)(R9*4), Z3, Z3
+
+after_divide:
+	ADDQ         $0x00000040, DX
+	ADDQ         $0x00000040, R9
+	VCVTPS2PH    $0x00, Z0, Y0
+	VCVTPS2PH    $0x00, Z1, Y1
+	VINSERTF64X4 $0x01, Y1, Z0, Z0
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCVTPS2PH    $0x00, Z3, Y3
+	VINSERTF64X4 $0x01, Y3, Z2, Z2
+	TESTL        $0x00000002, R8
+	JNZ          stream
+	VMOVUPS      Z0, (CX)
+	VMOVUPS      Z2, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z0, Z0
+	VSUBPS 64(BX)(R10*4), Z1, Z1
+	VSUBPS 128(BX)(R10*4), Z2, Z2
+	VSUBPS 192(BX)(R10*4), Z3, Z3
+	JMP    after_zeroPoint
+
+divide:
+	VDIVPS (BX)(R9*4), Z0, Z0
+	VDIVPS 64(BX)(R9*4), Z1, Z1
+	VDIVPS 128(BX)(R9*4), Z2, Z2
+	VDIVPS 192(BX)(R9*4), Z3, Z3
+	JMP    after_divide
+
+stream:
+	VMOVNTPS Z0, (CX)
+	VMOVNTPS Z2, 64(CX)
+	JMP      after_stream
+
+// func decodeInt8ToBF16BlockAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeInt8ToBF16BlockAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VBROADCASTSS x00007fff_1<>+0(SB), Z0
+	VBROADCASTSS x00000001_1<>+0(SB), Z1
+	VBROADCASTSS x00010000_1<>+0(SB), Z2
+	VMOVUPS      oddWords<>+0(SB), Z3
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
+	SHRQ       $0x20, R13
+	ADDQ       (SP), R12
+	VPMOVSXBD  (DX), Z4
+	VCVTDQ2PS  Z4, Z4
+	VPMOVSXBD  16(DX), Z5
+	VCVTDQ2PS  Z5, Z5
+	VPMOVSXBD  32(DX), Z6
+	VCVTDQ2PS  Z6, Z6
+	VPMOVSXBD  48(DX), Z7
+	VCVTDQ2PS  Z7, Z7
+	TESTL      $0x00000004, R11
+	JNZ        zeroPoint
+
+after_zeroPoint:
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z4, Z4
+	VMULPS.BCST (SI)(R13*4), Z5, Z5
+	VMULPS.BCST (DI)(R13*4), Z6, Z6
+	VMULPS.BCST (R8)(R13*4), Z7, Z7
+
+after_divide:
+	ADDQ  $0x00000040, DX
+	TESTL $0x00000080, R11
+	JZ    byIntegers
+
+	// VCVTNE2PS2BF16 Z4, Z5, Z4
+	LONG $0x4857f262
+	WORD $0xe472
+
+	// VCVTNE2PS2BF16 Z6, Z7, Z6
+	LONG $0x4847f262
+	WORD $0xf672
+
+converted:
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z4, (CX)
+	VMOVUPS Z6, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z4, Z4
+	VSUBPS.BCST (SI)(R14*4), Z5, Z5
+	VSUBPS.BCST (DI)(R14*4), Z6, Z6
+	VSUBPS.BCST (R8)(R14*4), Z7, Z7
+	JMP         after_zeroPoint
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z4, Z4
+	VDIVPS.BCST (SI)(R13*4), Z5, Z5
+	VDIVPS.BCST (DI)(R13*4), Z6, Z6
+	VDIVPS.BCST (R8)(R13*4), Z7, Z7
+	JMP         after_divide
+
+byIntegers:
+	VPTESTMD Z2, Z4, K1
+	VPADDD   Z0, Z4, Z4
+	VPADDD   Z1, Z4, K1, Z4
+	VPTESTMD Z2, Z5, K1
+	VPADDD   Z0, Z5, Z5
+	VPADDD   Z1, Z5, K1, Z5
+	VPERMT2W Z5, Z3, Z4
+	VPTESTMD Z2, Z6, K1
+	VPADDD   Z0, Z6, Z6
+	VPADDD   Z1, Z6, K1, Z6
+	VPTESTMD Z2, Z7, K1
+	VPADDD   Z0, Z7, Z7
+	VPADDD   Z1, Z7, K1, Z7
+	VPERMT2W Z7, Z3, Z6
+	JMP      converted
+
+stream:
+	VMOVNTPS Z4, (CX)
+	VMOVNTPS Z6, 64(CX)
+	JMP      after_stream
+
+// func decodeInt8ToBF16ElementAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeInt8ToBF16ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	MOVQ         runArgs_ahead+0(AX), SI
+	MOVQ         runArgs_count+0(AX), DI
+	MOVL         runArgs_flags+0(AX), R8
+	XORQ         R9, R9
+	VBROADCASTSS x00007fff_1<>+0(SB), Z0
+	VBROADCASTSS x00000001_1<>+0(SB), Z1
+	VBROADCASTSS x00010000_1<>+0(SB), Z2
+	VMOVUPS      oddWords<>+0(SB), Z3
 
 front:
 	PREFETCHT0 (DX)(SI*1)
@@ -7509,143 +7215,61 @@ front:
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z8
-	VMULPS  Z8, Z4, Z4
-	VMOVUPS 64(BX)(R9*4), Z8
-	VMULPS  Z8, Z5, Z5
-	VMOVUPS 128(BX)(R9*4), Z8
-	VMULPS  Z8, Z6, Z6
-	VMOVUPS 192(BX)(R9*4), Z8
-	VMULPS  Z8, Z7, Z7
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z4, Z4
+	VMULPS 64(BX)(R9*4), Z5, Z5
+	VMULPS 128(BX)(R9*4), Z6, Z6
+	VMULPS 192(BX)(R9*4), Z7, Z7
 
 after_divide:
-	ADDQ $0x00000040, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
+	ADDQ  $0x00000040, DX
+	ADDQ  $0x00000040, R9
+	TESTL $0x00000080, R8
+	JZ    byIntegers
 
-back:
-	VCVTPS2PH    $0x00, Z0, Y0
-	VCVTPS2PH    $0x00, Z1, Y1
-	VINSERTF64X4 $0x01, Y1, Z0, Z0
-	VCVTPS2PH    $0x00, Z2, Y2
-	VCVTPS2PH    $0x00, Z3, Y3
-	VINSERTF64X4 $0x01, Y3, Z2, Z2
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Z0, (CX)
-	VMOVUPS      Z2, 64(CX)
+	// VCVTNE2PS2BF16 Z4, Z5, Z4
+	LONG $0x4857f262
+	WORD $0xe472
+
+	// VCVTNE2PS2BF16 Z6, Z7, Z6
+	LONG $0x4847f262
+	WORD $0xf672
+
+converted:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Z4, (CX)
+	VMOVUPS Z6, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z4, Z0
-	VMOVAPS Z5, Z1
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z8
-	VSUBPS  Z8, Z4, Z4
-	VMOVUPS 64(R11)(R9*4), Z8
-	VSUBPS  Z8, Z5, Z5
-	VMOVUPS 128(R11)(R9*4), Z8
-	VSUBPS  Z8, Z6, Z6
-	VMOVUPS 192(R11)(R9*4), Z8
-	VSUBPS  Z8, Z7, Z7
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z4, Z4
+	VSUBPS 64(BX)(R10*4), Z5, Z5
+	VSUBPS 128(BX)(R10*4), Z6, Z6
+	VSUBPS 192(BX)(R10*4), Z7, Z7
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z8
-	VDIVPS  Z8, Z4, Z4
-	VMOVUPS 64(BX)(R9*4), Z8
-	VDIVPS  Z8, Z5, Z5
-	VMOVUPS 128(BX)(R9*4), Z8
-	VDIVPS  Z8, Z6, Z6
-	VMOVUPS 192(BX)(R9*4), Z8
-	VDIVPS  Z8, Z7, Z7
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z4, Z4
+	VDIVPS 64(BX)(R9*4), Z5, Z5
+	VDIVPS 128(BX)(R9*4), Z6, Z6
+	VDIVPS 192(BX)(R9*4), Z7, Z7
+	JMP    after_divide
 
-stream:
-	VMOVNTPS Z0, (CX)
-	VMOVNTPS Z2, 64(CX)
-	JMP      after_stream
-
-// func decodeInt8ToBF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToBF16BlockAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x00007fff_1<>+0(SB), Z0
-	VBROADCASTSS x00000001_1<>+0(SB), Z1
-	VBROADCASTSS x00010000_1<>+0(SB), Z2
-	VMOVUPS      oddWords<>+0(SB), Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
-	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VPMOVSXBD  (DX), Z8
-	VCVTDQ2PS  Z8, Z8
-	VPMOVSXBD  16(DX), Z9
-	VCVTDQ2PS  Z9, Z9
-	VPMOVSXBD  32(DX), Z10
-	VCVTDQ2PS  Z10, Z10
-	VPMOVSXBD  48(DX), Z11
-	VCVTDQ2PS  Z11, Z11
-	TESTL      $0x00000004, R8
-	JNZ        zeroPoint
-
-after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z12
-	VMULPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VMULPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VMULPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VMULPS       Z12, Z11, Z11
-
-after_divide:
-	ADDQ $0x00000040, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+byIntegers:
 	VPTESTMD Z2, Z4, K1
 	VPADDD   Z0, Z4, Z4
 	VPADDD   Z1, Z4, K1, Z4
@@ -7660,165 +7284,7 @@ back:
 	VPADDD   Z0, Z7, Z7
 	VPADDD   Z1, Z7, K1, Z7
 	VPERMT2W Z7, Z3, Z6
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z4, (CX)
-	VMOVUPS  Z6, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	VMOVAPS Z11, Z7
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z12
-	VSUBPS       Z12, Z8, Z8
-	VBROADCASTSS (R15)(R12*4), Z12
-	VSUBPS       Z12, Z9, Z9
-	VBROADCASTSS (R15)(R13*4), Z12
-	VSUBPS       Z12, Z10, Z10
-	VBROADCASTSS (R15)(R14*4), Z12
-	VSUBPS       Z12, Z11, Z11
-	JMP          after_zeroPoint
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z12
-	VDIVPS       Z12, Z8, Z8
-	VBROADCASTSS (BX)(R12*4), Z12
-	VDIVPS       Z12, Z9, Z9
-	VBROADCASTSS (BX)(R13*4), Z12
-	VDIVPS       Z12, Z10, Z10
-	VBROADCASTSS (BX)(R14*4), Z12
-	VDIVPS       Z12, Z11, Z11
-	JMP          after_divide
-
-stream:
-	VMOVNTPS Z4, (CX)
-	VMOVNTPS Z6, 64(CX)
-	JMP      after_stream
-
-// func decodeInt8ToBF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeInt8ToBF16ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VBROADCASTSS x00007fff_1<>+0(SB), Z0
-	VBROADCASTSS x00000001_1<>+0(SB), Z1
-	VBROADCASTSS x00010000_1<>+0(SB), Z2
-	VMOVUPS      oddWords<>+0(SB), Z3
-	VXORPS       Z4, Z4, Z4
-	VXORPS       Z5, Z5, Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (DX)(SI*1)
-	VPMOVSXBD  (DX), Z8
-	VCVTDQ2PS  Z8, Z8
-	VPMOVSXBD  16(DX), Z9
-	VCVTDQ2PS  Z9, Z9
-	VPMOVSXBD  32(DX), Z10
-	VCVTDQ2PS  Z10, Z10
-	VPMOVSXBD  48(DX), Z11
-	VCVTDQ2PS  Z11, Z11
-	TESTL      $0x00000004, R8
-	JNZ        zeroPoint
-
-after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z12
-	VMULPS  Z12, Z8, Z8
-	VMOVUPS 64(BX)(R9*4), Z12
-	VMULPS  Z12, Z9, Z9
-	VMOVUPS 128(BX)(R9*4), Z12
-	VMULPS  Z12, Z10, Z10
-	VMOVUPS 192(BX)(R9*4), Z12
-	VMULPS  Z12, Z11, Z11
-
-after_divide:
-	ADDQ $0x00000040, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPTESTMD Z2, Z4, K1
-	VPADDD   Z0, Z4, Z4
-	VPADDD   Z1, Z4, K1, Z4
-	VPTESTMD Z2, Z5, K1
-	VPADDD   Z0, Z5, Z5
-	VPADDD   Z1, Z5, K1, Z5
-	VPERMT2W Z5, Z3, Z4
-	VPTESTMD Z2, Z6, K1
-	VPADDD   Z0, Z6, Z6
-	VPADDD   Z1, Z6, K1, Z6
-	VPTESTMD Z2, Z7, K1
-	VPADDD   Z0, Z7, Z7
-	VPADDD   Z1, Z7, K1, Z7
-	VPERMT2W Z7, Z3, Z6
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z4, (CX)
-	VMOVUPS  Z6, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	VMOVAPS Z11, Z7
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z12
-	VSUBPS  Z12, Z8, Z8
-	VMOVUPS 64(R11)(R9*4), Z12
-	VSUBPS  Z12, Z9, Z9
-	VMOVUPS 128(R11)(R9*4), Z12
-	VSUBPS  Z12, Z10, Z10
-	VMOVUPS 192(R11)(R9*4), Z12
-	VSUBPS  Z12, Z11, Z11
-	JMP     after_zeroPoint
-
-divide:
-	VMOVUPS (BX)(R9*4), Z12
-	VDIVPS  Z12, Z8, Z8
-	VMOVUPS 64(BX)(R9*4), Z12
-	VDIVPS  Z12, Z9, Z9
-	VMOVUPS 128(BX)(R9*4), Z12
-	VDIVPS  Z12, Z10, Z10
-	VMOVUPS 192(BX)(R9*4), Z12
-	VDIVPS  Z12, Z11, Z11
-	JMP     after_divide
+	JMP      converted
 
 stream:
 	VMOVNTPS Z4, (CX)
@@ -7826,77 +7292,66 @@ stream:
 	JMP      after_stream
 
 // func decodeTable4ToF32BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToF32BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable4ToF32BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	IMUL3Q  $0x02, runArgs_step+0(AX), DI
+	SHRQ    $0x20, DI
+	LEAQ    (BX)(DI*4), DI
+	IMUL3Q  $0x03, runArgs_step+0(AX), R8
+	SHRQ    $0x20, R8
+	LEAQ    (BX)(R8*4), R8
+	MOVQ    runArgs_ahead+0(AX), R9
+	MOVQ    runArgs_count+0(AX), R10
+	MOVL    runArgs_flags+0(AX), R11
+	XORQ    R12, R12
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts4_0<>+0(SB), Z1
 	VMOVUPS wordOfNibble<>+0(SB), Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x04, runArgs_step+0(AX), R13
+	MOVQ    R13, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
 	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VMOVQ      (DX), X7
-	VPERMD     Z7, Z2, Z7
-	VPSRLVD    Z1, Z7, Z7
-	VPERMPS    Z0, Z7, Z7
-	VMOVQ      8(DX), X8
-	VPERMD     Z8, Z2, Z8
-	VPSRLVD    Z1, Z8, Z8
-	VPERMPS    Z0, Z8, Z8
-	VMOVQ      16(DX), X9
-	VPERMD     Z9, Z2, Z9
-	VPSRLVD    Z1, Z9, Z9
-	VPERMPS    Z0, Z9, Z9
-	VMOVQ      24(DX), X10
-	VPERMD     Z10, Z2, Z10
-	VPSRLVD    Z1, Z10, Z10
-	VPERMPS    Z0, Z10, Z10
-	TESTL      $0x00000004, R8
+	ADDQ       (SP), R12
+	VMOVQ      (DX), X3
+	VPERMD     Z3, Z2, Z3
+	VPSRLVD    Z1, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMOVQ      8(DX), X4
+	VPERMD     Z4, Z2, Z4
+	VPSRLVD    Z1, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMOVQ      16(DX), X5
+	VPERMD     Z5, Z2, Z5
+	VPSRLVD    Z1, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMOVQ      24(DX), X6
+	VPERMD     Z6, Z2, Z6
+	VPSRLVD    Z1, Z6, Z6
+	VPERMPS    Z0, Z6, Z6
+	TESTL      $0x00000004, R11
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z11
-	VMULPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VMULPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VMULPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VMULPS       Z11, Z10, Z10
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z3, Z3
+	VMULPS.BCST (SI)(R13*4), Z4, Z4
+	VMULPS.BCST (DI)(R13*4), Z5, Z5
+	VMULPS.BCST (R8)(R13*4), Z6, Z6
 
 after_divide:
-	ADDQ $0x00000020, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	TESTL   $0x00000002, R8
+	ADDQ    $0x00000020, DX
+	TESTL   $0x00000002, R11
 	JNZ     stream
 	VMOVUPS Z3, (CX)
 	VMOVUPS Z4, 64(CX)
@@ -7905,42 +7360,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z11
-	VSUBPS       Z11, Z7, Z7
-	VBROADCASTSS (R15)(R12*4), Z11
-	VSUBPS       Z11, Z8, Z8
-	VBROADCASTSS (R15)(R13*4), Z11
-	VSUBPS       Z11, Z9, Z9
-	VBROADCASTSS (R15)(R14*4), Z11
-	VSUBPS       Z11, Z10, Z10
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z3, Z3
+	VSUBPS.BCST (SI)(R14*4), Z4, Z4
+	VSUBPS.BCST (DI)(R14*4), Z5, Z5
+	VSUBPS.BCST (R8)(R14*4), Z6, Z6
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z11
-	VDIVPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VDIVPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VDIVPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VDIVPS       Z11, Z10, Z10
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z3, Z3
+	VDIVPS.BCST (SI)(R13*4), Z4, Z4
+	VDIVPS.BCST (DI)(R13*4), Z5, Z5
+	VDIVPS.BCST (R8)(R13*4), Z6, Z6
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z3, (CX)
@@ -7986,8 +7429,8 @@ DATA wordOfNibble<>+60(SB)/4, $0x00000001
 GLOBL wordOfNibble<>(SB), RODATA|NOPTR, $64
 
 // func decodeTable4ToF32ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToF32ElementAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable4ToF32ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -7999,52 +7442,39 @@ TEXT ·decodeTable4ToF32ElementAVX512(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts4_0<>+0(SB), Z1
 	VMOVUPS wordOfNibble<>+0(SB), Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0 (DX)(SI*1)
-	VMOVQ      (DX), X7
-	VPERMD     Z7, Z2, Z7
-	VPSRLVD    Z1, Z7, Z7
-	VPERMPS    Z0, Z7, Z7
-	VMOVQ      8(DX), X8
-	VPERMD     Z8, Z2, Z8
-	VPSRLVD    Z1, Z8, Z8
-	VPERMPS    Z0, Z8, Z8
-	VMOVQ      16(DX), X9
-	VPERMD     Z9, Z2, Z9
-	VPSRLVD    Z1, Z9, Z9
-	VPERMPS    Z0, Z9, Z9
-	VMOVQ      24(DX), X10
-	VPERMD     Z10, Z2, Z10
-	VPSRLVD    Z1, Z10, Z10
-	VPERMPS    Z0, Z10, Z10
+	VMOVQ      (DX), X3
+	VPERMD     Z3, Z2, Z3
+	VPSRLVD    Z1, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMOVQ      8(DX), X4
+	VPERMD     Z4, Z2, Z4
+	VPSRLVD    Z1, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMOVQ      16(DX), X5
+	VPERMD     Z5, Z2, Z5
+	VPSRLVD    Z1, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMOVQ      24(DX), X6
+	VPERMD     Z6, Z2, Z6
+	VPSRLVD    Z1, Z6, Z6
+	VPERMPS    Z0, Z6, Z6
 	TESTL      $0x00000004, R8
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z11
-	VMULPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VMULPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VMULPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VMULPS  Z11, Z10, Z10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z3, Z3
+	VMULPS 64(BX)(R9*4), Z4, Z4
+	VMULPS 128(BX)(R9*4), Z5, Z5
+	VMULPS 192(BX)(R9*4), Z6, Z6
 
 after_divide:
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ    $0x00000020, DX
+	ADDQ    $0x00000040, R9
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Z3, (CX)
@@ -8054,42 +7484,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z11
-	VSUBPS  Z11, Z7, Z7
-	VMOVUPS 64(R11)(R9*4), Z11
-	VSUBPS  Z11, Z8, Z8
-	VMOVUPS 128(R11)(R9*4), Z11
-	VSUBPS  Z11, Z9, Z9
-	VMOVUPS 192(R11)(R9*4), Z11
-	VSUBPS  Z11, Z10, Z10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z3, Z3
+	VSUBPS 64(BX)(R10*4), Z4, Z4
+	VSUBPS 128(BX)(R10*4), Z5, Z5
+	VSUBPS 192(BX)(R10*4), Z6, Z6
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z11
-	VDIVPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VDIVPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VDIVPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VDIVPS  Z11, Z10, Z10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z3, Z3
+	VDIVPS 64(BX)(R9*4), Z4, Z4
+	VDIVPS 128(BX)(R9*4), Z5, Z5
+	VDIVPS 192(BX)(R9*4), Z6, Z6
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Z3, (CX)
@@ -8099,125 +7517,102 @@ stream:
 	JMP      after_stream
 
 // func decodeTable4ToF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToF16BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable4ToF16BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	IMUL3Q  $0x02, runArgs_step+0(AX), DI
+	SHRQ    $0x20, DI
+	LEAQ    (BX)(DI*4), DI
+	IMUL3Q  $0x03, runArgs_step+0(AX), R8
+	SHRQ    $0x20, R8
+	LEAQ    (BX)(R8*4), R8
+	MOVQ    runArgs_ahead+0(AX), R9
+	MOVQ    runArgs_count+0(AX), R10
+	MOVL    runArgs_flags+0(AX), R11
+	XORQ    R12, R12
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts4_0<>+0(SB), Z1
 	VMOVUPS wordOfNibble<>+0(SB), Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x04, runArgs_step+0(AX), R13
+	MOVQ    R13, (SP)
 
 front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
 	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VMOVQ      (DX), X7
-	VPERMD     Z7, Z2, Z7
-	VPSRLVD    Z1, Z7, Z7
-	VPERMPS    Z0, Z7, Z7
-	VMOVQ      8(DX), X8
-	VPERMD     Z8, Z2, Z8
-	VPSRLVD    Z1, Z8, Z8
-	VPERMPS    Z0, Z8, Z8
-	VMOVQ      16(DX), X9
-	VPERMD     Z9, Z2, Z9
-	VPSRLVD    Z1, Z9, Z9
-	VPERMPS    Z0, Z9, Z9
-	VMOVQ      24(DX), X10
-	VPERMD     Z10, Z2, Z10
-	VPSRLVD    Z1, Z10, Z10
-	VPERMPS    Z0, Z10, Z10
-	TESTL      $0x00000004, R8
+	ADDQ       (SP), R12
+	VMOVQ      (DX), X3
+	VPERMD     Z3, Z2, Z3
+	VPSRLVD    Z1, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMOVQ      8(DX), X4
+	VPERMD     Z4, Z2, Z4
+	VPSRLVD    Z1, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMOVQ      16(DX), X5
+	VPERMD     Z5, Z2, Z5
+	VPSRLVD    Z1, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMOVQ      24(DX), X6
+	VPERMD     Z6, Z2, Z6
+	VPSRLVD    Z1, Z6, Z6
+	VPERMPS    Z0, Z6, Z6
+	TESTL      $0x00000004, R11
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z11
-	VMULPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VMULPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VMULPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VMULPS       Z11, Z10, Z10
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z3, Z3
+	VMULPS.BCST (SI)(R13*4), Z4, Z4
+	VMULPS.BCST (DI)(R13*4), Z5, Z5
+	VMULPS.BCST (R8)(R13*4), Z6, Z6
 
 after_divide:
-	ADDQ $0x00000020, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ         $0x00000020, DX
 	VCVTPS2PH    $0x00, Z3, Y3
 	VCVTPS2PH    $0x00, Z4, Y4
 	VINSERTF64X4 $0x01, Y4, Z3, Z3
 	VCVTPS2PH    $0x00, Z5, Y5
 	VCVTPS2PH    $0x00, Z6, Y6
 	VINSERTF64X4 $0x01, Y6, Z5, Z5
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R11
 	JNZ          stream
 	VMOVUPS      Z3, (CX)
 	VMOVUPS      Z5, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z11
-	VSUBPS       Z11, Z7, Z7
-	VBROADCASTSS (R15)(R12*4), Z11
-	VSUBPS       Z11, Z8, Z8
-	VBROADCASTSS (R15)(R13*4), Z11
-	VSUBPS       Z11, Z9, Z9
-	VBROADCASTSS (R15)(R14*4), Z11
-	VSUBPS       Z11, Z10, Z10
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z3, Z3
+	VSUBPS.BCST (SI)(R14*4), Z4, Z4
+	VSUBPS.BCST (DI)(R14*4), Z5, Z5
+	VSUBPS.BCST (R8)(R14*4), Z6, Z6
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z11
-	VDIVPS       Z11, Z7, Z7
-	VBROADCASTSS (BX)(R12*4), Z11
-	VDIVPS       Z11, Z8, Z8
-	VBROADCASTSS (BX)(R13*4), Z11
-	VDIVPS       Z11, Z9, Z9
-	VBROADCASTSS (BX)(R14*4), Z11
-	VDIVPS       Z11, Z10, Z10
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z3, Z3
+	VDIVPS.BCST (SI)(R13*4), Z4, Z4
+	VDIVPS.BCST (DI)(R13*4), Z5, Z5
+	VDIVPS.BCST (R8)(R13*4), Z6, Z6
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z3, (CX)
@@ -8225,8 +7620,8 @@ stream:
 	JMP      after_stream
 
 // func decodeTable4ToF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToF16ElementAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable4ToF16ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8238,11 +7633,230 @@ TEXT ·decodeTable4ToF16ElementAVX512(SB), NOSPLIT, $0-9
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts4_0<>+0(SB), Z1
 	VMOVUPS wordOfNibble<>+0(SB), Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	VXORPS  Z6, Z6, Z6
-	MOVQ    runArgs_count+0(AX), R10
+
+front:
+	PREFETCHT0 (DX)(SI*1)
+	VMOVQ      (DX), X3
+	VPERMD     Z3, Z2, Z3
+	VPSRLVD    Z1, Z3, Z3
+	VPERMPS    Z0, Z3, Z3
+	VMOVQ      8(DX), X4
+	VPERMD     Z4, Z2, Z4
+	VPSRLVD    Z1, Z4, Z4
+	VPERMPS    Z0, Z4, Z4
+	VMOVQ      16(DX), X5
+	VPERMD     Z5, Z2, Z5
+	VPSRLVD    Z1, Z5, Z5
+	VPERMPS    Z0, Z5, Z5
+	VMOVQ      24(DX), X6
+	VPERMD     Z6, Z2, Z6
+	VPSRLVD    Z1, Z6, Z6
+	VPERMPS    Z0, Z6, Z6
+	TESTL      $0x00000004, R8
+	JNZ        zeroPoint
+
+after_zeroPoint:
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z3, Z3
+	VMULPS 64(BX)(R9*4), Z4, Z4
+	VMULPS 128(BX)(R9*4), Z5, Z5
+	VMULPS 192(BX)(R9*4), Z6, Z6
+
+after_divide:
+	ADDQ         $0x00000020, DX
+	ADDQ         $0x00000040, R9
+	VCVTPS2PH    $0x00, Z3, Y3
+	VCVTPS2PH    $0x00, Z4, Y4
+	VINSERTF64X4 $0x01, Y4, Z3, Z3
+	VCVTPS2PH    $0x00, Z5, Y5
+	VCVTPS2PH    $0x00, Z6, Y6
+	VINSERTF64X4 $0x01, Y6, Z5, Z5
+	TESTL        $0x00000002, R8
+	JNZ          stream
+	VMOVUPS      Z3, (CX)
+	VMOVUPS      Z5, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z3, Z3
+	VSUBPS 64(BX)(R10*4), Z4, Z4
+	VSUBPS 128(BX)(R10*4), Z5, Z5
+	VSUBPS 192(BX)(R10*4), Z6, Z6
+	JMP    after_zeroPoint
+
+divide:
+	VDIVPS (BX)(R9*4), Z3, Z3
+	VDIVPS 64(BX)(R9*4), Z4, Z4
+	VDIVPS 128(BX)(R9*4), Z5, Z5
+	VDIVPS 192(BX)(R9*4), Z6, Z6
+	JMP    after_divide
+
+stream:
+	VMOVNTPS Z3, (CX)
+	VMOVNTPS Z5, 64(CX)
+	JMP      after_stream
+
+// func decodeTable4ToBF16BlockAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeTable4ToBF16BlockAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      decodeArgs_values+0(AX), Z0
+	VMOVUPS      shifts4_0<>+0(SB), Z1
+	VMOVUPS      wordOfNibble<>+0(SB), Z2
+	VBROADCASTSS x00007fff_1<>+0(SB), Z3
+	VBROADCASTSS x00000001_1<>+0(SB), Z4
+	VBROADCASTSS x00010000_1<>+0(SB), Z5
+	VMOVUPS      oddWords<>+0(SB), Z6
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0 (DX)(R9*1)
+	MOVQ       R12, R13
+	SHRQ       $0x20, R13
+	ADDQ       (SP), R12
+	VMOVQ      (DX), X7
+	VPERMD     Z7, Z2, Z7
+	VPSRLVD    Z1, Z7, Z7
+	VPERMPS    Z0, Z7, Z7
+	VMOVQ      8(DX), X8
+	VPERMD     Z8, Z2, Z8
+	VPSRLVD    Z1, Z8, Z8
+	VPERMPS    Z0, Z8, Z8
+	VMOVQ      16(DX), X9
+	VPERMD     Z9, Z2, Z9
+	VPSRLVD    Z1, Z9, Z9
+	VPERMPS    Z0, Z9, Z9
+	VMOVQ      24(DX), X10
+	VPERMD     Z10, Z2, Z10
+	VPSRLVD    Z1, Z10, Z10
+	VPERMPS    Z0, Z10, Z10
+	TESTL      $0x00000004, R11
+	JNZ        zeroPoint
+
+after_zeroPoint:
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z7, Z7
+	VMULPS.BCST (SI)(R13*4), Z8, Z8
+	VMULPS.BCST (DI)(R13*4), Z9, Z9
+	VMULPS.BCST (R8)(R13*4), Z10, Z10
+
+after_divide:
+	ADDQ  $0x00000020, DX
+	TESTL $0x00000080, R11
+	JZ    byIntegers
+
+	// VCVTNE2PS2BF16 Z7, Z8, Z7
+	LONG $0x483ff262
+	WORD $0xff72
+
+	// VCVTNE2PS2BF16 Z9, Z10, Z9
+	LONG $0x482f5262
+	WORD $0xc972
+
+converted:
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z7, (CX)
+	VMOVUPS Z9, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z7, Z7
+	VSUBPS.BCST (SI)(R14*4), Z8, Z8
+	VSUBPS.BCST (DI)(R14*4), Z9, Z9
+	VSUBPS.BCST (R8)(R14*4), Z10, Z10
+	JMP         after_zeroPoint
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z7, Z7
+	VDIVPS.BCST (SI)(R13*4), Z8, Z8
+	VDIVPS.BCST (DI)(R13*4), Z9, Z9
+	VDIVPS.BCST (R8)(R13*4), Z10, Z10
+	JMP         after_divide
+
+byIntegers:
+	VPTESTMD Z5, Z7, K1
+	VPADDD   Z3, Z7, Z7
+	VPADDD   Z4, Z7, K1, Z7
+	VPTESTMD Z5, Z8, K1
+	VPADDD   Z3, Z8, Z8
+	VPADDD   Z4, Z8, K1, Z8
+	VPERMT2W Z8, Z6, Z7
+	VPTESTMD Z5, Z9, K1
+	VPADDD   Z3, Z9, Z9
+	VPADDD   Z4, Z9, K1, Z9
+	VPTESTMD Z5, Z10, K1
+	VPADDD   Z3, Z10, Z10
+	VPADDD   Z4, Z10, K1, Z10
+	VPERMT2W Z10, Z6, Z9
+	JMP      converted
+
+stream:
+	VMOVNTPS Z7, (CX)
+	VMOVNTPS Z9, 64(CX)
+	JMP      after_stream
+
+// func decodeTable4ToBF16ElementAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeTable4ToBF16ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	MOVQ         runArgs_ahead+0(AX), SI
+	MOVQ         runArgs_count+0(AX), DI
+	MOVL         runArgs_flags+0(AX), R8
+	XORQ         R9, R9
+	VMOVUPS      decodeArgs_values+0(AX), Z0
+	VMOVUPS      shifts4_0<>+0(SB), Z1
+	VMOVUPS      wordOfNibble<>+0(SB), Z2
+	VBROADCASTSS x00007fff_1<>+0(SB), Z3
+	VBROADCASTSS x00000001_1<>+0(SB), Z4
+	VBROADCASTSS x00010000_1<>+0(SB), Z5
+	VMOVUPS      oddWords<>+0(SB), Z6
 
 front:
 	PREFETCHT0 (DX)(SI*1)
@@ -8266,154 +7880,61 @@ front:
 	JNZ        zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z11
-	VMULPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VMULPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VMULPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VMULPS  Z11, Z10, Z10
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z7, Z7
+	VMULPS 64(BX)(R9*4), Z8, Z8
+	VMULPS 128(BX)(R9*4), Z9, Z9
+	VMULPS 192(BX)(R9*4), Z10, Z10
 
 after_divide:
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
+	ADDQ  $0x00000020, DX
+	ADDQ  $0x00000040, R9
+	TESTL $0x00000080, R8
+	JZ    byIntegers
 
-back:
-	VCVTPS2PH    $0x00, Z3, Y3
-	VCVTPS2PH    $0x00, Z4, Y4
-	VINSERTF64X4 $0x01, Y4, Z3, Z3
-	VCVTPS2PH    $0x00, Z5, Y5
-	VCVTPS2PH    $0x00, Z6, Y6
-	VINSERTF64X4 $0x01, Y6, Z5, Z5
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Z3, (CX)
-	VMOVUPS      Z5, 64(CX)
+	// VCVTNE2PS2BF16 Z7, Z8, Z7
+	LONG $0x483ff262
+	WORD $0xff72
+
+	// VCVTNE2PS2BF16 Z9, Z10, Z9
+	LONG $0x482f5262
+	WORD $0xc972
+
+converted:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Z7, (CX)
+	VMOVUPS Z9, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	VMOVAPS Z10, Z6
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z11
-	VSUBPS  Z11, Z7, Z7
-	VMOVUPS 64(R11)(R9*4), Z11
-	VSUBPS  Z11, Z8, Z8
-	VMOVUPS 128(R11)(R9*4), Z11
-	VSUBPS  Z11, Z9, Z9
-	VMOVUPS 192(R11)(R9*4), Z11
-	VSUBPS  Z11, Z10, Z10
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z7, Z7
+	VSUBPS 64(BX)(R10*4), Z8, Z8
+	VSUBPS 128(BX)(R10*4), Z9, Z9
+	VSUBPS 192(BX)(R10*4), Z10, Z10
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z11
-	VDIVPS  Z11, Z7, Z7
-	VMOVUPS 64(BX)(R9*4), Z11
-	VDIVPS  Z11, Z8, Z8
-	VMOVUPS 128(BX)(R9*4), Z11
-	VDIVPS  Z11, Z9, Z9
-	VMOVUPS 192(BX)(R9*4), Z11
-	VDIVPS  Z11, Z10, Z10
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z7, Z7
+	VDIVPS 64(BX)(R9*4), Z8, Z8
+	VDIVPS 128(BX)(R9*4), Z9, Z9
+	VDIVPS 192(BX)(R9*4), Z10, Z10
+	JMP    after_divide
 
-stream:
-	VMOVNTPS Z3, (CX)
-	VMOVNTPS Z5, 64(CX)
-	JMP      after_stream
-
-// func decodeTable4ToBF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToBF16BlockAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      decodeArgs_values+0(AX), Z0
-	VMOVUPS      shifts4_0<>+0(SB), Z1
-	VMOVUPS      wordOfNibble<>+0(SB), Z2
-	VBROADCASTSS x00007fff_1<>+0(SB), Z3
-	VBROADCASTSS x00000001_1<>+0(SB), Z4
-	VBROADCASTSS x00010000_1<>+0(SB), Z5
-	VMOVUPS      oddWords<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (DX)(SI*1)
-	MOVQ       R9, R11
-	SHRQ       $0x20, R11
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R12
-	SHRQ       $0x20, R12
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R13
-	SHRQ       $0x20, R13
-	ADDQ       runArgs_step+0(AX), R9
-	MOVQ       R9, R14
-	SHRQ       $0x20, R14
-	ADDQ       runArgs_step+0(AX), R9
-	VMOVQ      (DX), X11
-	VPERMD     Z11, Z2, Z11
-	VPSRLVD    Z1, Z11, Z11
-	VPERMPS    Z0, Z11, Z11
-	VMOVQ      8(DX), X12
-	VPERMD     Z12, Z2, Z12
-	VPSRLVD    Z1, Z12, Z12
-	VPERMPS    Z0, Z12, Z12
-	VMOVQ      16(DX), X13
-	VPERMD     Z13, Z2, Z13
-	VPSRLVD    Z1, Z13, Z13
-	VPERMPS    Z0, Z13, Z13
-	VMOVQ      24(DX), X14
-	VPERMD     Z14, Z2, Z14
-	VPSRLVD    Z1, Z14, Z14
-	VPERMPS    Z0, Z14, Z14
-	TESTL      $0x00000004, R8
-	JNZ        zeroPoint
-
-after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z15
-	VMULPS       Z15, Z11, Z11
-	VBROADCASTSS (BX)(R12*4), Z15
-	VMULPS       Z15, Z12, Z12
-	VBROADCASTSS (BX)(R13*4), Z15
-	VMULPS       Z15, Z13, Z13
-	VBROADCASTSS (BX)(R14*4), Z15
-	VMULPS       Z15, Z14, Z14
-
-after_divide:
-	ADDQ $0x00000020, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+byIntegers:
 	VPTESTMD Z5, Z7, K1
 	VPADDD   Z3, Z7, Z7
 	VPADDD   Z4, Z7, K1, Z7
@@ -8428,176 +7949,7 @@ back:
 	VPADDD   Z3, Z10, Z10
 	VPADDD   Z4, Z10, K1, Z10
 	VPERMT2W Z10, Z6, Z9
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z7, (CX)
-	VMOVUPS  Z9, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z11, Z7
-	VMOVAPS Z12, Z8
-	VMOVAPS Z13, Z9
-	VMOVAPS Z14, Z10
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z15
-	VSUBPS       Z15, Z11, Z11
-	VBROADCASTSS (R15)(R12*4), Z15
-	VSUBPS       Z15, Z12, Z12
-	VBROADCASTSS (R15)(R13*4), Z15
-	VSUBPS       Z15, Z13, Z13
-	VBROADCASTSS (R15)(R14*4), Z15
-	VSUBPS       Z15, Z14, Z14
-	JMP          after_zeroPoint
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z15
-	VDIVPS       Z15, Z11, Z11
-	VBROADCASTSS (BX)(R12*4), Z15
-	VDIVPS       Z15, Z12, Z12
-	VBROADCASTSS (BX)(R13*4), Z15
-	VDIVPS       Z15, Z13, Z13
-	VBROADCASTSS (BX)(R14*4), Z15
-	VDIVPS       Z15, Z14, Z14
-	JMP          after_divide
-
-stream:
-	VMOVNTPS Z7, (CX)
-	VMOVNTPS Z9, 64(CX)
-	JMP      after_stream
-
-// func decodeTable4ToBF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable4ToBF16ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      decodeArgs_values+0(AX), Z0
-	VMOVUPS      shifts4_0<>+0(SB), Z1
-	VMOVUPS      wordOfNibble<>+0(SB), Z2
-	VBROADCASTSS x00007fff_1<>+0(SB), Z3
-	VBROADCASTSS x00000001_1<>+0(SB), Z4
-	VBROADCASTSS x00010000_1<>+0(SB), Z5
-	VMOVUPS      oddWords<>+0(SB), Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	VXORPS       Z10, Z10, Z10
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0 (DX)(SI*1)
-	VMOVQ      (DX), X11
-	VPERMD     Z11, Z2, Z11
-	VPSRLVD    Z1, Z11, Z11
-	VPERMPS    Z0, Z11, Z11
-	VMOVQ      8(DX), X12
-	VPERMD     Z12, Z2, Z12
-	VPSRLVD    Z1, Z12, Z12
-	VPERMPS    Z0, Z12, Z12
-	VMOVQ      16(DX), X13
-	VPERMD     Z13, Z2, Z13
-	VPSRLVD    Z1, Z13, Z13
-	VPERMPS    Z0, Z13, Z13
-	VMOVQ      24(DX), X14
-	VPERMD     Z14, Z2, Z14
-	VPSRLVD    Z1, Z14, Z14
-	VPERMPS    Z0, Z14, Z14
-	TESTL      $0x00000004, R8
-	JNZ        zeroPoint
-
-after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z15
-	VMULPS  Z15, Z11, Z11
-	VMOVUPS 64(BX)(R9*4), Z15
-	VMULPS  Z15, Z12, Z12
-	VMOVUPS 128(BX)(R9*4), Z15
-	VMULPS  Z15, Z13, Z13
-	VMOVUPS 192(BX)(R9*4), Z15
-	VMULPS  Z15, Z14, Z14
-
-after_divide:
-	ADDQ $0x00000020, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPTESTMD Z5, Z7, K1
-	VPADDD   Z3, Z7, Z7
-	VPADDD   Z4, Z7, K1, Z7
-	VPTESTMD Z5, Z8, K1
-	VPADDD   Z3, Z8, Z8
-	VPADDD   Z4, Z8, K1, Z8
-	VPERMT2W Z8, Z6, Z7
-	VPTESTMD Z5, Z9, K1
-	VPADDD   Z3, Z9, Z9
-	VPADDD   Z4, Z9, K1, Z9
-	VPTESTMD Z5, Z10, K1
-	VPADDD   Z3, Z10, Z10
-	VPADDD   Z4, Z10, K1, Z10
-	VPERMT2W Z10, Z6, Z9
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z7, (CX)
-	VMOVUPS  Z9, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z11, Z7
-	VMOVAPS Z12, Z8
-	VMOVAPS Z13, Z9
-	VMOVAPS Z14, Z10
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z15
-	VSUBPS  Z15, Z11, Z11
-	VMOVUPS 64(R11)(R9*4), Z15
-	VSUBPS  Z15, Z12, Z12
-	VMOVUPS 128(R11)(R9*4), Z15
-	VSUBPS  Z15, Z13, Z13
-	VMOVUPS 192(R11)(R9*4), Z15
-	VSUBPS  Z15, Z14, Z14
-	JMP     after_zeroPoint
-
-divide:
-	VMOVUPS (BX)(R9*4), Z15
-	VDIVPS  Z15, Z11, Z11
-	VMOVUPS 64(BX)(R9*4), Z15
-	VDIVPS  Z15, Z12, Z12
-	VMOVUPS 128(BX)(R9*4), Z15
-	VDIVPS  Z15, Z13, Z13
-	VMOVUPS 192(BX)(R9*4), Z15
-	VDIVPS  Z15, Z14, Z14
-	JMP     after_divide
+	JMP      converted
 
 stream:
 	VMOVNTPS Z7, (CX)
@@ -8605,72 +7957,61 @@ stream:
 	JMP      after_stream
 
 // func decodeTable2ToF32BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToF32BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable2ToF32BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	IMUL3Q  $0x02, runArgs_step+0(AX), DI
+	SHRQ    $0x20, DI
+	LEAQ    (BX)(DI*4), DI
+	IMUL3Q  $0x03, runArgs_step+0(AX), R8
+	SHRQ    $0x20, R8
+	LEAQ    (BX)(R8*4), R8
+	MOVQ    runArgs_ahead+0(AX), R9
+	MOVQ    runArgs_count+0(AX), R10
+	MOVL    runArgs_flags+0(AX), R11
+	XORQ    R12, R12
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts2_0<>+0(SB), Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x04, runArgs_step+0(AX), R13
+	MOVQ    R13, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
+	PREFETCHT0   (DX)(R9*1)
+	MOVQ         R12, R13
 	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Z6
-	VPSRLVD      Z1, Z6, Z6
-	VPERMILPS    Z6, Z0, Z6
-	VBROADCASTSS 4(DX), Z7
-	VPSRLVD      Z1, Z7, Z7
-	VPERMILPS    Z7, Z0, Z7
-	VBROADCASTSS 8(DX), Z8
-	VPSRLVD      Z1, Z8, Z8
-	VPERMILPS    Z8, Z0, Z8
-	VBROADCASTSS 12(DX), Z9
-	VPSRLVD      Z1, Z9, Z9
-	VPERMILPS    Z9, Z0, Z9
-	TESTL        $0x00000004, R8
+	ADDQ         (SP), R12
+	VBROADCASTSS (DX), Z2
+	VPSRLVD      Z1, Z2, Z2
+	VPERMILPS    Z2, Z0, Z2
+	VBROADCASTSS 4(DX), Z3
+	VPSRLVD      Z1, Z3, Z3
+	VPERMILPS    Z3, Z0, Z3
+	VBROADCASTSS 8(DX), Z4
+	VPSRLVD      Z1, Z4, Z4
+	VPERMILPS    Z4, Z0, Z4
+	VBROADCASTSS 12(DX), Z5
+	VPSRLVD      Z1, Z5, Z5
+	VPERMILPS    Z5, Z0, Z5
+	TESTL        $0x00000004, R11
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z10
-	VMULPS       Z10, Z6, Z6
-	VBROADCASTSS (BX)(R12*4), Z10
-	VMULPS       Z10, Z7, Z7
-	VBROADCASTSS (BX)(R13*4), Z10
-	VMULPS       Z10, Z8, Z8
-	VBROADCASTSS (BX)(R14*4), Z10
-	VMULPS       Z10, Z9, Z9
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z2, Z2
+	VMULPS.BCST (SI)(R13*4), Z3, Z3
+	VMULPS.BCST (DI)(R13*4), Z4, Z4
+	VMULPS.BCST (R8)(R13*4), Z5, Z5
 
 after_divide:
-	ADDQ $0x00000010, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
-	TESTL   $0x00000002, R8
+	ADDQ    $0x00000010, DX
+	TESTL   $0x00000002, R11
 	JNZ     stream
 	VMOVUPS Z2, (CX)
 	VMOVUPS Z3, 64(CX)
@@ -8679,42 +8020,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z10
-	VSUBPS       Z10, Z6, Z6
-	VBROADCASTSS (R15)(R12*4), Z10
-	VSUBPS       Z10, Z7, Z7
-	VBROADCASTSS (R15)(R13*4), Z10
-	VSUBPS       Z10, Z8, Z8
-	VBROADCASTSS (R15)(R14*4), Z10
-	VSUBPS       Z10, Z9, Z9
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z2, Z2
+	VSUBPS.BCST (SI)(R14*4), Z3, Z3
+	VSUBPS.BCST (DI)(R14*4), Z4, Z4
+	VSUBPS.BCST (R8)(R14*4), Z5, Z5
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z10
-	VDIVPS       Z10, Z6, Z6
-	VBROADCASTSS (BX)(R12*4), Z10
-	VDIVPS       Z10, Z7, Z7
-	VBROADCASTSS (BX)(R13*4), Z10
-	VDIVPS       Z10, Z8, Z8
-	VBROADCASTSS (BX)(R14*4), Z10
-	VDIVPS       Z10, Z9, Z9
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z2, Z2
+	VDIVPS.BCST (SI)(R13*4), Z3, Z3
+	VDIVPS.BCST (DI)(R13*4), Z4, Z4
+	VDIVPS.BCST (R8)(R13*4), Z5, Z5
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z2, (CX)
@@ -8742,8 +8071,8 @@ DATA shifts2_0<>+60(SB)/4, $0x0000001e
 GLOBL shifts2_0<>(SB), RODATA|NOPTR, $64
 
 // func decodeTable2ToF32ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToF32ElementAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable2ToF32ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8754,48 +8083,35 @@ TEXT ·decodeTable2ToF32ElementAVX512(SB), NOSPLIT, $0-9
 	XORQ    R9, R9
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts2_0<>+0(SB), Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    runArgs_count+0(AX), R10
 
 front:
 	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS (DX), Z6
-	VPSRLVD      Z1, Z6, Z6
-	VPERMILPS    Z6, Z0, Z6
-	VBROADCASTSS 4(DX), Z7
-	VPSRLVD      Z1, Z7, Z7
-	VPERMILPS    Z7, Z0, Z7
-	VBROADCASTSS 8(DX), Z8
-	VPSRLVD      Z1, Z8, Z8
-	VPERMILPS    Z8, Z0, Z8
-	VBROADCASTSS 12(DX), Z9
-	VPSRLVD      Z1, Z9, Z9
-	VPERMILPS    Z9, Z0, Z9
+	VBROADCASTSS (DX), Z2
+	VPSRLVD      Z1, Z2, Z2
+	VPERMILPS    Z2, Z0, Z2
+	VBROADCASTSS 4(DX), Z3
+	VPSRLVD      Z1, Z3, Z3
+	VPERMILPS    Z3, Z0, Z3
+	VBROADCASTSS 8(DX), Z4
+	VPSRLVD      Z1, Z4, Z4
+	VPERMILPS    Z4, Z0, Z4
+	VBROADCASTSS 12(DX), Z5
+	VPSRLVD      Z1, Z5, Z5
+	VPERMILPS    Z5, Z0, Z5
 	TESTL        $0x00000004, R8
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z10
-	VMULPS  Z10, Z6, Z6
-	VMOVUPS 64(BX)(R9*4), Z10
-	VMULPS  Z10, Z7, Z7
-	VMOVUPS 128(BX)(R9*4), Z10
-	VMULPS  Z10, Z8, Z8
-	VMOVUPS 192(BX)(R9*4), Z10
-	VMULPS  Z10, Z9, Z9
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z2, Z2
+	VMULPS 64(BX)(R9*4), Z3, Z3
+	VMULPS 128(BX)(R9*4), Z4, Z4
+	VMULPS 192(BX)(R9*4), Z5, Z5
 
 after_divide:
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ    $0x00000010, DX
+	ADDQ    $0x00000040, R9
 	TESTL   $0x00000002, R8
 	JNZ     stream
 	VMOVUPS Z2, (CX)
@@ -8805,42 +8121,30 @@ back:
 
 after_stream:
 	ADDQ $0x00000100, CX
-
-next:
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z10
-	VSUBPS  Z10, Z6, Z6
-	VMOVUPS 64(R11)(R9*4), Z10
-	VSUBPS  Z10, Z7, Z7
-	VMOVUPS 128(R11)(R9*4), Z10
-	VSUBPS  Z10, Z8, Z8
-	VMOVUPS 192(R11)(R9*4), Z10
-	VSUBPS  Z10, Z9, Z9
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z2, Z2
+	VSUBPS 64(BX)(R10*4), Z3, Z3
+	VSUBPS 128(BX)(R10*4), Z4, Z4
+	VSUBPS 192(BX)(R10*4), Z5, Z5
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z10
-	VDIVPS  Z10, Z6, Z6
-	VMOVUPS 64(BX)(R9*4), Z10
-	VDIVPS  Z10, Z7, Z7
-	VMOVUPS 128(BX)(R9*4), Z10
-	VDIVPS  Z10, Z8, Z8
-	VMOVUPS 192(BX)(R9*4), Z10
-	VDIVPS  Z10, Z9, Z9
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z2, Z2
+	VDIVPS 64(BX)(R9*4), Z3, Z3
+	VDIVPS 128(BX)(R9*4), Z4, Z4
+	VDIVPS 192(BX)(R9*4), Z5, Z5
+	JMP    after_divide
 
 stream:
 	VMOVNTPS Z2, (CX)
@@ -8850,120 +8154,97 @@ stream:
 	JMP      after_stream
 
 // func decodeTable2ToF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToF16BlockAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable2ToF16BlockAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
 	MOVQ    runArgs_factors+0(AX), BX
-	MOVQ    runArgs_ahead+0(AX), SI
-	MOVQ    runArgs_count+0(AX), DI
-	MOVL    runArgs_flags+0(AX), R8
-	XORQ    R9, R9
+	IMUL3Q  $0x01, runArgs_step+0(AX), SI
+	SHRQ    $0x20, SI
+	LEAQ    (BX)(SI*4), SI
+	IMUL3Q  $0x02, runArgs_step+0(AX), DI
+	SHRQ    $0x20, DI
+	LEAQ    (BX)(DI*4), DI
+	IMUL3Q  $0x03, runArgs_step+0(AX), R8
+	SHRQ    $0x20, R8
+	LEAQ    (BX)(R8*4), R8
+	MOVQ    runArgs_ahead+0(AX), R9
+	MOVQ    runArgs_count+0(AX), R10
+	MOVL    runArgs_flags+0(AX), R11
+	XORQ    R12, R12
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts2_0<>+0(SB), Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    runArgs_count+0(AX), R10
+	IMUL3Q  $0x04, runArgs_step+0(AX), R13
+	MOVQ    R13, (SP)
 
 front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
+	PREFETCHT0   (DX)(R9*1)
+	MOVQ         R12, R13
 	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Z6
-	VPSRLVD      Z1, Z6, Z6
-	VPERMILPS    Z6, Z0, Z6
-	VBROADCASTSS 4(DX), Z7
-	VPSRLVD      Z1, Z7, Z7
-	VPERMILPS    Z7, Z0, Z7
-	VBROADCASTSS 8(DX), Z8
-	VPSRLVD      Z1, Z8, Z8
-	VPERMILPS    Z8, Z0, Z8
-	VBROADCASTSS 12(DX), Z9
-	VPSRLVD      Z1, Z9, Z9
-	VPERMILPS    Z9, Z0, Z9
-	TESTL        $0x00000004, R8
+	ADDQ         (SP), R12
+	VBROADCASTSS (DX), Z2
+	VPSRLVD      Z1, Z2, Z2
+	VPERMILPS    Z2, Z0, Z2
+	VBROADCASTSS 4(DX), Z3
+	VPSRLVD      Z1, Z3, Z3
+	VPERMILPS    Z3, Z0, Z3
+	VBROADCASTSS 8(DX), Z4
+	VPSRLVD      Z1, Z4, Z4
+	VPERMILPS    Z4, Z0, Z4
+	VBROADCASTSS 12(DX), Z5
+	VPSRLVD      Z1, Z5, Z5
+	VPERMILPS    Z5, Z0, Z5
+	TESTL        $0x00000004, R11
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z10
-	VMULPS       Z10, Z6, Z6
-	VBROADCASTSS (BX)(R12*4), Z10
-	VMULPS       Z10, Z7, Z7
-	VBROADCASTSS (BX)(R13*4), Z10
-	VMULPS       Z10, Z8, Z8
-	VBROADCASTSS (BX)(R14*4), Z10
-	VMULPS       Z10, Z9, Z9
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z2, Z2
+	VMULPS.BCST (SI)(R13*4), Z3, Z3
+	VMULPS.BCST (DI)(R13*4), Z4, Z4
+	VMULPS.BCST (R8)(R13*4), Z5, Z5
 
 after_divide:
-	ADDQ $0x00000010, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+	ADDQ         $0x00000010, DX
 	VCVTPS2PH    $0x00, Z2, Y2
 	VCVTPS2PH    $0x00, Z3, Y3
 	VINSERTF64X4 $0x01, Y3, Z2, Z2
 	VCVTPS2PH    $0x00, Z4, Y4
 	VCVTPS2PH    $0x00, Z5, Y5
 	VINSERTF64X4 $0x01, Y5, Z4, Z4
-	TESTL        $0x00000002, R8
+	TESTL        $0x00000002, R11
 	JNZ          stream
 	VMOVUPS      Z2, (CX)
 	VMOVUPS      Z4, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z10
-	VSUBPS       Z10, Z6, Z6
-	VBROADCASTSS (R15)(R12*4), Z10
-	VSUBPS       Z10, Z7, Z7
-	VBROADCASTSS (R15)(R13*4), Z10
-	VSUBPS       Z10, Z8, Z8
-	VBROADCASTSS (R15)(R14*4), Z10
-	VSUBPS       Z10, Z9, Z9
-	JMP          after_zeroPoint
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z2, Z2
+	VSUBPS.BCST (SI)(R14*4), Z3, Z3
+	VSUBPS.BCST (DI)(R14*4), Z4, Z4
+	VSUBPS.BCST (R8)(R14*4), Z5, Z5
+	JMP         after_zeroPoint
 
 divide:
-	VBROADCASTSS (BX)(R11*4), Z10
-	VDIVPS       Z10, Z6, Z6
-	VBROADCASTSS (BX)(R12*4), Z10
-	VDIVPS       Z10, Z7, Z7
-	VBROADCASTSS (BX)(R13*4), Z10
-	VDIVPS       Z10, Z8, Z8
-	VBROADCASTSS (BX)(R14*4), Z10
-	VDIVPS       Z10, Z9, Z9
-	JMP          after_divide
+	VDIVPS.BCST (BX)(R13*4), Z2, Z2
+	VDIVPS.BCST (SI)(R13*4), Z3, Z3
+	VDIVPS.BCST (DI)(R13*4), Z4, Z4
+	VDIVPS.BCST (R8)(R13*4), Z5, Z5
+	JMP         after_divide
 
 stream:
 	VMOVNTPS Z2, (CX)
@@ -8971,8 +8252,8 @@ stream:
 	JMP      after_stream
 
 // func decodeTable2ToF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToF16ElementAVX512(SB), NOSPLIT, $0-9
+// Requires: AVX, AVX512F, MMX+
+TEXT ·decodeTable2ToF16ElementAVX512(SB), NOSPLIT, $8-9
 	MOVQ    args+0(FP), AX
 	MOVQ    runArgs_dense+0(AX), CX
 	MOVQ    runArgs_codes+0(AX), DX
@@ -8983,11 +8264,220 @@ TEXT ·decodeTable2ToF16ElementAVX512(SB), NOSPLIT, $0-9
 	XORQ    R9, R9
 	VMOVUPS decodeArgs_values+0(AX), Z0
 	VMOVUPS shifts2_0<>+0(SB), Z1
-	VXORPS  Z2, Z2, Z2
-	VXORPS  Z3, Z3, Z3
-	VXORPS  Z4, Z4, Z4
-	VXORPS  Z5, Z5, Z5
-	MOVQ    runArgs_count+0(AX), R10
+
+front:
+	PREFETCHT0   (DX)(SI*1)
+	VBROADCASTSS (DX), Z2
+	VPSRLVD      Z1, Z2, Z2
+	VPERMILPS    Z2, Z0, Z2
+	VBROADCASTSS 4(DX), Z3
+	VPSRLVD      Z1, Z3, Z3
+	VPERMILPS    Z3, Z0, Z3
+	VBROADCASTSS 8(DX), Z4
+	VPSRLVD      Z1, Z4, Z4
+	VPERMILPS    Z4, Z0, Z4
+	VBROADCASTSS 12(DX), Z5
+	VPSRLVD      Z1, Z5, Z5
+	VPERMILPS    Z5, Z0, Z5
+	TESTL        $0x00000004, R8
+	JNZ          zeroPoint
+
+after_zeroPoint:
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z2, Z2
+	VMULPS 64(BX)(R9*4), Z3, Z3
+	VMULPS 128(BX)(R9*4), Z4, Z4
+	VMULPS 192(BX)(R9*4), Z5, Z5
+
+after_divide:
+	ADDQ         $0x00000010, DX
+	ADDQ         $0x00000040, R9
+	VCVTPS2PH    $0x00, Z2, Y2
+	VCVTPS2PH    $0x00, Z3, Y3
+	VINSERTF64X4 $0x01, Y3, Z2, Z2
+	VCVTPS2PH    $0x00, Z4, Y4
+	VCVTPS2PH    $0x00, Z5, Y5
+	VINSERTF64X4 $0x01, Y5, Z4, Z4
+	TESTL        $0x00000002, R8
+	JNZ          stream
+	VMOVUPS      Z2, (CX)
+	VMOVUPS      Z4, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z2, Z2
+	VSUBPS 64(BX)(R10*4), Z3, Z3
+	VSUBPS 128(BX)(R10*4), Z4, Z4
+	VSUBPS 192(BX)(R10*4), Z5, Z5
+	JMP    after_zeroPoint
+
+divide:
+	VDIVPS (BX)(R9*4), Z2, Z2
+	VDIVPS 64(BX)(R9*4), Z3, Z3
+	VDIVPS 128(BX)(R9*4), Z4, Z4
+	VDIVPS 192(BX)(R9*4), Z5, Z5
+	JMP    after_divide
+
+stream:
+	VMOVNTPS Z2, (CX)
+	VMOVNTPS Z4, 64(CX)
+	JMP      after_stream
+
+// func decodeTable2ToBF16BlockAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeTable2ToBF16BlockAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	IMUL3Q       $0x01, runArgs_step+0(AX), SI
+	SHRQ         $0x20, SI
+	LEAQ         (BX)(SI*4), SI
+	IMUL3Q       $0x02, runArgs_step+0(AX), DI
+	SHRQ         $0x20, DI
+	LEAQ         (BX)(DI*4), DI
+	IMUL3Q       $0x03, runArgs_step+0(AX), R8
+	SHRQ         $0x20, R8
+	LEAQ         (BX)(R8*4), R8
+	MOVQ         runArgs_ahead+0(AX), R9
+	MOVQ         runArgs_count+0(AX), R10
+	MOVL         runArgs_flags+0(AX), R11
+	XORQ         R12, R12
+	VMOVUPS      decodeArgs_values+0(AX), Z0
+	VMOVUPS      shifts2_0<>+0(SB), Z1
+	VBROADCASTSS x00007fff_1<>+0(SB), Z2
+	VBROADCASTSS x00000001_1<>+0(SB), Z3
+	VBROADCASTSS x00010000_1<>+0(SB), Z4
+	VMOVUPS      oddWords<>+0(SB), Z5
+	IMUL3Q       $0x04, runArgs_step+0(AX), R13
+	MOVQ         R13, (SP)
+
+front:
+	PREFETCHT0   (DX)(R9*1)
+	MOVQ         R12, R13
+	SHRQ         $0x20, R13
+	ADDQ         (SP), R12
+	VBROADCASTSS (DX), Z6
+	VPSRLVD      Z1, Z6, Z6
+	VPERMILPS    Z6, Z0, Z6
+	VBROADCASTSS 4(DX), Z7
+	VPSRLVD      Z1, Z7, Z7
+	VPERMILPS    Z7, Z0, Z7
+	VBROADCASTSS 8(DX), Z8
+	VPSRLVD      Z1, Z8, Z8
+	VPERMILPS    Z8, Z0, Z8
+	VBROADCASTSS 12(DX), Z9
+	VPSRLVD      Z1, Z9, Z9
+	VPERMILPS    Z9, Z0, Z9
+	TESTL        $0x00000004, R11
+	JNZ          zeroPoint
+
+after_zeroPoint:
+	TESTL       $0x00000001, R11
+	JNZ         divide
+	VMULPS.BCST (BX)(R13*4), Z6, Z6
+	VMULPS.BCST (SI)(R13*4), Z7, Z7
+	VMULPS.BCST (DI)(R13*4), Z8, Z8
+	VMULPS.BCST (R8)(R13*4), Z9, Z9
+
+after_divide:
+	ADDQ  $0x00000010, DX
+	TESTL $0x00000080, R11
+	JZ    byIntegers
+
+	// VCVTNE2PS2BF16 Z6, Z7, Z6
+	LONG $0x4847f262
+	WORD $0xf672
+
+	// VCVTNE2PS2BF16 Z8, Z9, Z8
+	LONG $0x48375262
+	WORD $0xc072
+
+converted:
+	TESTL   $0x00000002, R11
+	JNZ     stream
+	VMOVUPS Z6, (CX)
+	VMOVUPS Z8, 64(CX)
+
+after_stream:
+	ADDQ $0x00000080, CX
+	SUBQ $0x00000040, R10
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
+	VZEROUPPER
+	RET
+
+zeroPoint:
+	MOVQ        runArgs_zeros+0(AX), R14
+	SUBQ        BX, R14
+	SARQ        $0x02, R14
+	ADDQ        R13, R14
+	VSUBPS.BCST (BX)(R14*4), Z6, Z6
+	VSUBPS.BCST (SI)(R14*4), Z7, Z7
+	VSUBPS.BCST (DI)(R14*4), Z8, Z8
+	VSUBPS.BCST (R8)(R14*4), Z9, Z9
+	JMP         after_zeroPoint
+
+divide:
+	VDIVPS.BCST (BX)(R13*4), Z6, Z6
+	VDIVPS.BCST (SI)(R13*4), Z7, Z7
+	VDIVPS.BCST (DI)(R13*4), Z8, Z8
+	VDIVPS.BCST (R8)(R13*4), Z9, Z9
+	JMP         after_divide
+
+byIntegers:
+	VPTESTMD Z4, Z6, K1
+	VPADDD   Z2, Z6, Z6
+	VPADDD   Z3, Z6, K1, Z6
+	VPTESTMD Z4, Z7, K1
+	VPADDD   Z2, Z7, Z7
+	VPADDD   Z3, Z7, K1, Z7
+	VPERMT2W Z7, Z5, Z6
+	VPTESTMD Z4, Z8, K1
+	VPADDD   Z2, Z8, Z8
+	VPADDD   Z3, Z8, K1, Z8
+	VPTESTMD Z4, Z9, K1
+	VPADDD   Z2, Z9, Z9
+	VPADDD   Z3, Z9, K1, Z9
+	VPERMT2W Z9, Z5, Z8
+	JMP      converted
+
+stream:
+	VMOVNTPS Z6, (CX)
+	VMOVNTPS Z8, 64(CX)
+	JMP      after_stream
+
+// func decodeTable2ToBF16ElementAVX512(args *byte) (sawNaN bool)
+// Requires: AVX, AVX512BW, AVX512F, MMX+
+TEXT ·decodeTable2ToBF16ElementAVX512(SB), NOSPLIT, $8-9
+	MOVQ         args+0(FP), AX
+	MOVQ         runArgs_dense+0(AX), CX
+	MOVQ         runArgs_codes+0(AX), DX
+	MOVQ         runArgs_factors+0(AX), BX
+	MOVQ         runArgs_ahead+0(AX), SI
+	MOVQ         runArgs_count+0(AX), DI
+	MOVL         runArgs_flags+0(AX), R8
+	XORQ         R9, R9
+	VMOVUPS      decodeArgs_values+0(AX), Z0
+	VMOVUPS      shifts2_0<>+0(SB), Z1
+	VBROADCASTSS x00007fff_1<>+0(SB), Z2
+	VBROADCASTSS x00000001_1<>+0(SB), Z3
+	VBROADCASTSS x00010000_1<>+0(SB), Z4
+	VMOVUPS      oddWords<>+0(SB), Z5
 
 front:
 	PREFETCHT0   (DX)(SI*1)
@@ -9007,149 +8497,61 @@ front:
 	JNZ          zeroPoint
 
 after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z10
-	VMULPS  Z10, Z6, Z6
-	VMOVUPS 64(BX)(R9*4), Z10
-	VMULPS  Z10, Z7, Z7
-	VMOVUPS 128(BX)(R9*4), Z10
-	VMULPS  Z10, Z8, Z8
-	VMOVUPS 192(BX)(R9*4), Z10
-	VMULPS  Z10, Z9, Z9
+	TESTL  $0x00000001, R8
+	JNZ    divide
+	VMULPS (BX)(R9*4), Z6, Z6
+	VMULPS 64(BX)(R9*4), Z7, Z7
+	VMULPS 128(BX)(R9*4), Z8, Z8
+	VMULPS 192(BX)(R9*4), Z9, Z9
 
 after_divide:
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
+	ADDQ  $0x00000010, DX
+	ADDQ  $0x00000040, R9
+	TESTL $0x00000080, R8
+	JZ    byIntegers
 
-back:
-	VCVTPS2PH    $0x00, Z2, Y2
-	VCVTPS2PH    $0x00, Z3, Y3
-	VINSERTF64X4 $0x01, Y3, Z2, Z2
-	VCVTPS2PH    $0x00, Z4, Y4
-	VCVTPS2PH    $0x00, Z5, Y5
-	VINSERTF64X4 $0x01, Y5, Z4, Z4
-	TESTL        $0x00000002, R8
-	JNZ          stream
-	VMOVUPS      Z2, (CX)
-	VMOVUPS      Z4, 64(CX)
+	// VCVTNE2PS2BF16 Z6, Z7, Z6
+	LONG $0x4847f262
+	WORD $0xf672
+
+	// VCVTNE2PS2BF16 Z8, Z9, Z8
+	LONG $0x48375262
+	WORD $0xc072
+
+converted:
+	TESTL   $0x00000002, R8
+	JNZ     stream
+	VMOVUPS Z6, (CX)
+	VMOVUPS Z8, 64(CX)
 
 after_stream:
 	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z6, Z2
-	VMOVAPS Z7, Z3
-	VMOVAPS Z8, Z4
-	VMOVAPS Z9, Z5
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
+	SUBQ $0x00000040, DI
+	JG   front
+	XORB AL, AL
+	MOVB AL, sawNaN+8(FP)
 	VZEROUPPER
 	RET
 
 zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z10
-	VSUBPS  Z10, Z6, Z6
-	VMOVUPS 64(R11)(R9*4), Z10
-	VSUBPS  Z10, Z7, Z7
-	VMOVUPS 128(R11)(R9*4), Z10
-	VSUBPS  Z10, Z8, Z8
-	VMOVUPS 192(R11)(R9*4), Z10
-	VSUBPS  Z10, Z9, Z9
-	JMP     after_zeroPoint
+	MOVQ   runArgs_zeros+0(AX), R10
+	SUBQ   BX, R10
+	SARQ   $0x02, R10
+	ADDQ   R9, R10
+	VSUBPS (BX)(R10*4), Z6, Z6
+	VSUBPS 64(BX)(R10*4), Z7, Z7
+	VSUBPS 128(BX)(R10*4), Z8, Z8
+	VSUBPS 192(BX)(R10*4), Z9, Z9
+	JMP    after_zeroPoint
 
 divide:
-	VMOVUPS (BX)(R9*4), Z10
-	VDIVPS  Z10, Z6, Z6
-	VMOVUPS 64(BX)(R9*4), Z10
-	VDIVPS  Z10, Z7, Z7
-	VMOVUPS 128(BX)(R9*4), Z10
-	VDIVPS  Z10, Z8, Z8
-	VMOVUPS 192(BX)(R9*4), Z10
-	VDIVPS  Z10, Z9, Z9
-	JMP     after_divide
+	VDIVPS (BX)(R9*4), Z6, Z6
+	VDIVPS 64(BX)(R9*4), Z7, Z7
+	VDIVPS 128(BX)(R9*4), Z8, Z8
+	VDIVPS 192(BX)(R9*4), Z9, Z9
+	JMP    after_divide
 
-stream:
-	VMOVNTPS Z2, (CX)
-	VMOVNTPS Z4, 64(CX)
-	JMP      after_stream
-
-// func decodeTable2ToBF16BlockAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToBF16BlockAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      decodeArgs_values+0(AX), Z0
-	VMOVUPS      shifts2_0<>+0(SB), Z1
-	VBROADCASTSS x00007fff_1<>+0(SB), Z2
-	VBROADCASTSS x00000001_1<>+0(SB), Z3
-	VBROADCASTSS x00010000_1<>+0(SB), Z4
-	VMOVUPS      oddWords<>+0(SB), Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0   (DX)(SI*1)
-	MOVQ         R9, R11
-	SHRQ         $0x20, R11
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R12
-	SHRQ         $0x20, R12
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R13
-	SHRQ         $0x20, R13
-	ADDQ         runArgs_step+0(AX), R9
-	MOVQ         R9, R14
-	SHRQ         $0x20, R14
-	ADDQ         runArgs_step+0(AX), R9
-	VBROADCASTSS (DX), Z10
-	VPSRLVD      Z1, Z10, Z10
-	VPERMILPS    Z10, Z0, Z10
-	VBROADCASTSS 4(DX), Z11
-	VPSRLVD      Z1, Z11, Z11
-	VPERMILPS    Z11, Z0, Z11
-	VBROADCASTSS 8(DX), Z12
-	VPSRLVD      Z1, Z12, Z12
-	VPERMILPS    Z12, Z0, Z12
-	VBROADCASTSS 12(DX), Z13
-	VPSRLVD      Z1, Z13, Z13
-	VPERMILPS    Z13, Z0, Z13
-	TESTL        $0x00000004, R8
-	JNZ          zeroPoint
-
-after_zeroPoint:
-	TESTL        $0x00000001, R8
-	JNZ          divide
-	VBROADCASTSS (BX)(R11*4), Z14
-	VMULPS       Z14, Z10, Z10
-	VBROADCASTSS (BX)(R12*4), Z14
-	VMULPS       Z14, Z11, Z11
-	VBROADCASTSS (BX)(R13*4), Z14
-	VMULPS       Z14, Z12, Z12
-	VBROADCASTSS (BX)(R14*4), Z14
-	VMULPS       Z14, Z13, Z13
-
-after_divide:
-	ADDQ $0x00000010, DX
-	CMPQ DI, R10
-	JE   next
-
-back:
+byIntegers:
 	VPTESTMD Z4, Z6, K1
 	VPADDD   Z2, Z6, Z6
 	VPADDD   Z3, Z6, K1, Z6
@@ -9164,171 +8566,7 @@ back:
 	VPADDD   Z2, Z9, Z9
 	VPADDD   Z3, Z9, K1, Z9
 	VPERMT2W Z9, Z5, Z8
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z6, (CX)
-	VMOVUPS  Z8, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z10, Z6
-	VMOVAPS Z11, Z7
-	VMOVAPS Z12, Z8
-	VMOVAPS Z13, Z9
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ         runArgs_zeros+0(AX), R15
-	VBROADCASTSS (R15)(R11*4), Z14
-	VSUBPS       Z14, Z10, Z10
-	VBROADCASTSS (R15)(R12*4), Z14
-	VSUBPS       Z14, Z11, Z11
-	VBROADCASTSS (R15)(R13*4), Z14
-	VSUBPS       Z14, Z12, Z12
-	VBROADCASTSS (R15)(R14*4), Z14
-	VSUBPS       Z14, Z13, Z13
-	JMP          after_zeroPoint
-
-divide:
-	VBROADCASTSS (BX)(R11*4), Z14
-	VDIVPS       Z14, Z10, Z10
-	VBROADCASTSS (BX)(R12*4), Z14
-	VDIVPS       Z14, Z11, Z11
-	VBROADCASTSS (BX)(R13*4), Z14
-	VDIVPS       Z14, Z12, Z12
-	VBROADCASTSS (BX)(R14*4), Z14
-	VDIVPS       Z14, Z13, Z13
-	JMP          after_divide
-
-stream:
-	VMOVNTPS Z6, (CX)
-	VMOVNTPS Z8, 64(CX)
-	JMP      after_stream
-
-// func decodeTable2ToBF16ElementAVX512(args *byte) (sawNaN bool)
-// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
-TEXT ·decodeTable2ToBF16ElementAVX512(SB), NOSPLIT, $0-9
-	MOVQ         args+0(FP), AX
-	MOVQ         runArgs_dense+0(AX), CX
-	MOVQ         runArgs_codes+0(AX), DX
-	MOVQ         runArgs_factors+0(AX), BX
-	MOVQ         runArgs_ahead+0(AX), SI
-	MOVQ         runArgs_count+0(AX), DI
-	MOVL         runArgs_flags+0(AX), R8
-	XORQ         R9, R9
-	VMOVUPS      decodeArgs_values+0(AX), Z0
-	VMOVUPS      shifts2_0<>+0(SB), Z1
-	VBROADCASTSS x00007fff_1<>+0(SB), Z2
-	VBROADCASTSS x00000001_1<>+0(SB), Z3
-	VBROADCASTSS x00010000_1<>+0(SB), Z4
-	VMOVUPS      oddWords<>+0(SB), Z5
-	VXORPS       Z6, Z6, Z6
-	VXORPS       Z7, Z7, Z7
-	VXORPS       Z8, Z8, Z8
-	VXORPS       Z9, Z9, Z9
-	MOVQ         runArgs_count+0(AX), R10
-
-front:
-	PREFETCHT0   (DX)(SI*1)
-	VBROADCASTSS (DX), Z10
-	VPSRLVD      Z1, Z10, Z10
-	VPERMILPS    Z10, Z0, Z10
-	VBROADCASTSS 4(DX), Z11
-	VPSRLVD      Z1, Z11, Z11
-	VPERMILPS    Z11, Z0, Z11
-	VBROADCASTSS 8(DX), Z12
-	VPSRLVD      Z1, Z12, Z12
-	VPERMILPS    Z12, Z0, Z12
-	VBROADCASTSS 12(DX), Z13
-	VPSRLVD      Z1, Z13, Z13
-	VPERMILPS    Z13, Z0, Z13
-	TESTL        $0x00000004, R8
-	JNZ          zeroPoint
-
-after_zeroPoint:
-	TESTL   $0x00000001, R8
-	JNZ     divide
-	VMOVUPS (BX)(R9*4), Z14
-	VMULPS  Z14, Z10, Z10
-	VMOVUPS 64(BX)(R9*4), Z14
-	VMULPS  Z14, Z11, Z11
-	VMOVUPS 128(BX)(R9*4), Z14
-	VMULPS  Z14, Z12, Z12
-	VMOVUPS 192(BX)(R9*4), Z14
-	VMULPS  Z14, Z13, Z13
-
-after_divide:
-	ADDQ $0x00000010, DX
-	ADDQ $0x00000040, R9
-	CMPQ DI, R10
-	JE   next
-
-back:
-	VPTESTMD Z4, Z6, K1
-	VPADDD   Z2, Z6, Z6
-	VPADDD   Z3, Z6, K1, Z6
-	VPTESTMD Z4, Z7, K1
-	VPADDD   Z2, Z7, Z7
-	VPADDD   Z3, Z7, K1, Z7
-	VPERMT2W Z7, Z5, Z6
-	VPTESTMD Z4, Z8, K1
-	VPADDD   Z2, Z8, Z8
-	VPADDD   Z3, Z8, K1, Z8
-	VPTESTMD Z4, Z9, K1
-	VPADDD   Z2, Z9, Z9
-	VPADDD   Z3, Z9, K1, Z9
-	VPERMT2W Z9, Z5, Z8
-	TESTL    $0x00000002, R8
-	JNZ      stream
-	VMOVUPS  Z6, (CX)
-	VMOVUPS  Z8, 64(CX)
-
-after_stream:
-	ADDQ $0x00000080, CX
-
-next:
-	VMOVAPS Z10, Z6
-	VMOVAPS Z11, Z7
-	VMOVAPS Z12, Z8
-	VMOVAPS Z13, Z9
-	SUBQ    $0x00000040, DI
-	JG      front
-	JE      back
-	XORB    AL, AL
-	MOVB    AL, sawNaN+8(FP)
-	VZEROUPPER
-	RET
-
-zeroPoint:
-	MOVQ    runArgs_zeros+0(AX), R11
-	VMOVUPS (R11)(R9*4), Z14
-	VSUBPS  Z14, Z10, Z10
-	VMOVUPS 64(R11)(R9*4), Z14
-	VSUBPS  Z14, Z11, Z11
-	VMOVUPS 128(R11)(R9*4), Z14
-	VSUBPS  Z14, Z12, Z12
-	VMOVUPS 192(R11)(R9*4), Z14
-	VSUBPS  Z14, Z13, Z13
-	JMP     after_zeroPoint
-
-divide:
-	VMOVUPS (BX)(R9*4), Z14
-	VDIVPS  Z14, Z10, Z10
-	VMOVUPS 64(BX)(R9*4), Z14
-	VDIVPS  Z14, Z11, Z11
-	VMOVUPS 128(BX)(R9*4), Z14
-	VDIVPS  Z14, Z12, Z12
-	VMOVUPS 192(BX)(R9*4), Z14
-	VDIVPS  Z14, Z13, Z13
-	JMP     after_divide
+	JMP      converted
 
 stream:
 	VMOVNTPS Z6, (CX)

@@ -10,7 +10,7 @@ import (
 )
 
 // spans has one of each way in which a run is cut up.
-var spans = []int{1, 3, 16, 32, 48, 130, 131, math.MaxInt32}
+var spans = []int{1, 3, 16, 32, 48, 64, 130, 131, math.MaxInt32}
 
 func (f *fixture) factor() float32 {
 	if f.IntN(2) == 0 {
@@ -141,8 +141,9 @@ func checkDecode(t *testing.T, f *fixture, decoding Decoding, r Run, n int, want
 // decodeRun has NaN codes only if withNaN, and then at least one.
 func (f *fixture) decodeRun(from dtype.Type, n, span int, withNaN bool) Run {
 	r := f.run(n, span)
+	r.NoTiny = f.IntN(2) == 0
 	for i := range r.Factors {
-		if f.IntN(4) == 0 {
+		if !r.NoTiny && f.IntN(4) == 0 {
 			r.Factors[i] = f.ordinary()
 		}
 	}
@@ -206,7 +207,7 @@ func TestTrialMatchesItsThreeTwins(t *testing.T) {
 
 func TestRunsLongerThanOneCall(t *testing.T) {
 	const n = 2*maxCall + 77
-	longSpans := []int{1, 7, 48, 1000, maxCall - 16, maxCall + 16, maxCall + 5, n}
+	longSpans := []int{1, 7, 48, 192, 496, 528, 1000, maxCall - 16, maxCall + 16, maxCall + 5, n}
 	if testing.Short() {
 		longSpans = []int{48, maxCall + 16}
 	}

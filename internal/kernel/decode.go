@@ -113,18 +113,18 @@ func (d *Decoder) Decode(r *Run) bool {
 	}
 	kernels := &s.decode[d.kind][denseIndex(d.decoding.To)]
 	d.check(r, d.decoding.ZeroPoint)
-	n, sawNaN := d.elements(r), false
+	n, sawNaN, flags := d.elements(r), false, d.flags|flag(r.NoTiny && s.convertsBF16, flagConvert)
 	touch(r.Dense, r.Codes[:d.codeBytes(n)])
 	for start := 0; start < n && !sawNaN; {
 		p := d.next(r, start)
 		body := p.count & -s.group
 		if body > 0 {
 			d.aimAtBody(&d.args.runArgs, r, p, body)
-			d.args.flags = d.flags | streamFlag(d.decoding.Stream, s, d.args.dense)
+			d.args.flags = flags | streamFlag(d.decoding.Stream, s, d.args.dense)
 			sawNaN = kernels[p.form](&d.args)
 		}
 		if tail := p.count - body; tail > 0 {
-			d.args.flags = d.flags
+			d.args.flags = flags
 			d.aimAtTail(&d.args.runArgs, p, body, s.group)
 			clear(d.codes[:])
 			copy(d.codes[:d.codeBytes(tail)], r.Codes[(start+body)>>d.packing:])
@@ -138,6 +138,9 @@ func (d *Decoder) Decode(r *Run) bool {
 	}
 	return !sawNaN
 }
+
+// GainsByNoTiny reports whether Run.NoTiny is worth finding out.
+func (d *Decoder) GainsByNoTiny() bool { return d.decoding.To == dtype.BF16 && active().convertsBF16 }
 
 // DecodeAny decodes with any factors, in plain Go.
 func (d *Decoder) DecodeAny(r *Run) {

@@ -21,6 +21,8 @@ const maxCall = 1 << 16
 type set struct {
 	vector int // bytes in a register, at most 64
 	group  int // elements that encode, decode, widen and narrow take at a time: 16, 32 or 64
+	// convertsBF16 says that decode may be given flagConvert.
+	convertsBF16 bool
 	// narrower, if not nil, takes the runs and blocks that are too short for this set.
 	narrower *set
 

@@ -10,6 +10,8 @@ type Run struct {
 	Zeros   []float32 // zero points likewise, if the format has them
 	Span    int
 	Ahead   int // the source is prefetched this many bytes ahead
+	// NoTiny promises a Decoder that no factor's magnitude is below 1/DecodeLimit.
+	NoTiny bool
 }
 
 // Indices of the two forms of each encode and decode kernel.
@@ -24,7 +26,8 @@ type runArgs struct {
 	dense, codes   *byte
 	factors, zeros *float32
 	count          int // a positive multiple of the set's group
-	// In the perBlock form, the i-th 16 elements use factor i*step >> 32.
+	// In the perBlock form, the i-th 16 elements use factor i*step >> 32. Either 16
+	// or 32 elements share a factor, or whole groups do.
 	step  uint64
 	ahead int
 	flags uint32
@@ -39,6 +42,7 @@ const (
 	flagPlusZero               // encode, floats: add +0
 	flagTruncate               // encode, integers: round toward zero
 	flagNarrowSign             // encode, floats: the sign is not bit 7, or zero has none
+	flagConvert                // decode to BF16: the CPU has a conversion, and no result is subnormal
 )
 
 const (
@@ -100,11 +104,16 @@ func (s *stepper) next(r *Run, start int) *piece {
 		p.count = min(left, maxCall)
 	case r.Span == 1:
 		p.count, p.form = min(left, maxCall), perElement
-	case r.Span%factorGrain == 0 && r.Span <= maxCall:
+	case (r.Span%maxGroup == 0 || r.Span == 16 || r.Span == 32) && r.Span <= maxCall:
 		p.count, p.step = left, uint64((1<<32-1)/uint32(r.Span/factorGrain))+1
 		if left > maxCall {
 			p.count = maxCall / r.Span * r.Span
 		}
+	case r.Span%factorGrain == 0 && r.Span < spreadCount:
+		p.count, p.step = min(left, spreadCount*factorGrain), 1<<32
+		grains := (p.count + factorGrain - 1) / factorGrain
+		p.factors = spread(s.factors[:grains], p.factors, within/factorGrain, r.Span/factorGrain)
+		p.zeros = spread(s.zeros[:grains], p.zeros, within/factorGrain, r.Span/factorGrain)
 	case r.Span >= 2*maxGroup && startsOnByte:
 		p.count = min(r.Span-within, maxCall)
 	default:

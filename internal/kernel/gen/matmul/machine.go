@@ -13,8 +13,7 @@ type (
 	op  = operand.Op
 	mem = operand.Mem
 	gp  = reg.GPVirtual
-	// vec is always a fixed register, since avo cannot see those of an
-	// instruction given as bytes.
+	// vec is always a fixed register, so that a kernel knows how many it has left.
 	vec = reg.Physical
 )
 

@@ -21,6 +21,7 @@ import (
 	"github.com/mmcloughlin/avo/pass"
 	"github.com/mmcloughlin/avo/printer"
 
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/evex"
 	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
 
@@ -97,6 +98,7 @@ func write(stem string) error {
 	if err := pass.Compile.Execute(file); err != nil {
 		return err
 	}
+	evex.Encode(file)
 	config := printer.Config{Name: "internal/kernel/gen/matmul", Pkg: "matmul"}
 	text, err := printer.NewGoAsm(config).Print(file)
 	if err != nil {

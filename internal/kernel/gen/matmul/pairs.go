@@ -5,8 +5,11 @@ import (
 
 	"github.com/mmcloughlin/avo/reg"
 
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/evex"
 	"github.com/lowbit-go/lowbit/internal/kernel/gen/packed"
 )
+
+func dpbf16ps(a, b, sum vec) { asm.Instruction(evex.VDPBF16PS(a, b, sum)) }
 
 func bf16Kernels(m machine) {
 	for _, c := range decodable(m) {

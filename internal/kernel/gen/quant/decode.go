@@ -6,6 +6,8 @@ import (
 
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/reg"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/evex"
 )
 
 type decodeKind struct {
@@ -56,18 +58,43 @@ func (r *run) decode(kind decodeKind, d dense) {
 
 func (r *run) denseStorer(d dense) stage {
 	narrow := r.narrower(d)
-	take := func(values, own []vec) {
-		for i, v := range values {
-			r.VMOVAPS(v, own[i])
-		}
-	}
-	return stage{unroll, take, func(values []vec) {
+	finish := func(values []vec) {
 		var registers []reg.Register
 		for _, v := range narrow(values) {
 			registers = append(registers, v)
 		}
 		r.store(r.dense, registers...)
-	}}
+	}
+	if r.wide() {
+		if d == bf16 {
+			narrow = r.converter(narrow)
+		}
+		return stage{finish: finish}
+	}
+	return stage{unroll, func(values, own []vec) {
+		for i, v := range values {
+			r.VMOVAPS(v, own[i])
+		}
+	}, finish}
+}
+
+// converter rounds to BF16 by one instruction under flagConvert. byIntegers must
+// leave its results in the first and the third vector.
+func (r *run) converter(byIntegers func([]vec) []vec) func([]vec) []vec {
+	return func(values []vec) []vec {
+		r.TESTL(operand.U32(flagConvert), r.flags)
+		r.JZ(to("byIntegers"))
+		for i := 0; i < unroll; i += 2 {
+			r.Instruction(evex.VCVTNE2PS2BF16(values[i], values[i+1], values[i]))
+		}
+		r.Label("converted")
+		r.detours = append(r.detours, func() {
+			r.Label("byIntegers")
+			byIntegers(values)
+			r.JMP(to("converted"))
+		})
+		return []vec{values[0], values[2]}
+	}
 }
 
 // dealtBF16Storer gathers the top and the bottom halves of 16 values, and rounds in 16-bit lanes.
@@ -109,7 +136,7 @@ func (r *run) exactScaler(kind decodeKind, dealt bool) func() []vec {
 	}
 	return func() []vec {
 		v := values()
-		r.branch("zeroPoint", flagZeroPoint, nil, func() { r.eachValue(r.VSUBPS, v, r.loadField(r.shared("zeros")), nil) })
+		r.branch("zeroPoint", flagZeroPoint, nil, func() { r.withZeros(operation{r.VSUBPS, r.VSUBPS_BCST}, v) })
 		r.scale(v)
 		return v
 	}
@@ -222,7 +249,13 @@ func (r *run) floatScaler(sawNaN operand.Op, dealt bool) (scaled func() []vec, e
 				values = append(values, r.widenF16(toF16(codes, raise))...)
 			}
 		}
-		r.eachValue(r.VMULPS, values, r.factors, func(factor vec) { r.VMULPS(gain, factor, factor) })
+		multiply := operation{r.VMULPS, r.VMULPS_BCST}
+		if r.wide() {
+			each(values, func(v vec) { r.VMULPS(gain, v, v) })
+			r.withFactors(multiply, values)
+		} else {
+			r.eachValue(multiply, values, r.block, func(factor vec) { r.VMULPS(gain, factor, factor) })
+		}
 		return values
 	}
 	return scaled, func() {

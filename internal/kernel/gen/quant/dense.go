@@ -35,10 +35,7 @@ func (g *generator) loader(d dense) func(from mem, i int) vec {
 	switch {
 	case d == bf16 && g.wide():
 		order = g.load(g.table("widenOrder", 16, func(i int) uint32 { return uint32(i) << 16 }))
-		bits := g.GP32()
-		highHalves = g.K()
-		g.MOVL(operand.U32(0xAAAAAAAA), bits)
-		g.KMOVD(bits, highHalves)
+		highHalves = g.oddWordMask()
 	case d == bf16:
 		order = g.load(g.table("widenOrder", 8, func(i int) uint32 { return uint32(2*i+1)<<24 | uint32(2*i)<<16 | 0x8080 }))
 	}
@@ -57,6 +54,32 @@ func (g *generator) loader(d dense) func(from mem, i int) vec {
 			g.VPSHUFB(order, v, v)
 		}
 		return v
+	}
+}
+
+func (g *generator) oddWordMask() operand.Op {
+	bits, mask := g.GP32(), g.K()
+	g.MOVL(operand.U32(0xAAAAAAAA), bits)
+	g.KMOVD(bits, mask)
+	return mask
+}
+
+// groupLoader reads a whole group. AVX-512 widens BF16 straight from memory.
+func (g *generator) groupLoader(d dense) func(from mem) []vec {
+	if d != bf16 || !g.wide() {
+		load := g.loader(d)
+		return func(from mem) []vec { return g.loadGroup(load, from) }
+	}
+	highHalves, orders := g.oddWordMask(), [2]vec{
+		g.load(g.table("widenOrder", 16, func(i int) uint32 { return uint32(i) << 16 })),
+		g.load(g.table("widenUpperOrder", 16, func(i int) uint32 { return uint32(16+i) << 16 })),
+	}
+	return func(from mem) []vec {
+		return g.loadGroup(func(from mem, i int) vec {
+			v := g.vec()
+			g.VPERMW_Z(from.Offset(i/2*g.width), orders[i%2], highHalves, v)
+			return v
+		}, from)
 	}
 }
 

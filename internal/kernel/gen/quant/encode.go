@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"math"
 	"strings"
-
-	"github.com/mmcloughlin/avo/reg"
 )
 
 type encodeKind struct {
@@ -33,19 +31,22 @@ func (g *generator) encodeKernels() {
 }
 
 func (r *run) encode(d dense, kind encodeKind) {
-	load, order, pack := r.loader(d), r.packOrder(), r.packer(kind.bits)
+	load, order, pack := r.groupLoader(d), r.rareTable(r.packOrder()), r.packer(kind.bits)
 	store := func(codes vec) {
-		r.VPERMD(codes, r.load(order), codes)
+		r.VPERMD(codes, order(), codes)
 		r.store(r.codes, pack(codes))
 	}
 	var back stage
-	if kind.integer {
+	switch {
+	case kind.integer:
 		back = r.integerCoder(store)
-	} else {
+	case r.wide():
+		back = r.signedFloatCoder(kind.bits, store)
+	default:
 		back = r.floatCoder(kind.bits, store)
 	}
 	r.loop(r.denseStream(d), r.codeStream(kind.bits), func() []vec {
-		values := r.loadGroup(load, at(r.dense, 0))
+		values := load(at(r.dense, 0))
 		r.scale(values)
 		r.branch("adjust", flagRound|flagPlusZero|flagZeroPoint|flagTruncate, nil, func() { r.adjust(values, d, kind) })
 		return values
@@ -96,7 +97,7 @@ func (r *run) adjust(values []vec, d dense, kind encodeKind) {
 		return
 	}
 	r.when("zeroPoint", flagZeroPoint, func() {
-		r.eachValue(r.VADDPS, values, r.loadField(r.shared("zeros")), nil)
+		r.withZeros(operation{r.VADDPS, r.VADDPS_BCST}, values)
 		if d != f32 {
 			r.when("roundAgain", flagRound, func() { r.roundScaled(values, d) })
 		}
@@ -121,94 +122,4 @@ func (r *run) flushBF16(values []vec) {
 		r.VMULPS(r.repeated(math.Float32bits(0x1p-16), r.lanes()), v, v)
 		r.VFMADD132PS(r.repeated(math.Float32bits(0x1p16), r.lanes()), zero, v)
 	})
-}
-
-func (r *run) integerCoder(store func(codes vec)) stage {
-	low, high, offset := r.broadcast(r.field("low")), r.broadcast(r.field("high")), r.broadcast(r.field("offset"))
-	take := func(values, own []vec) {
-		for i, v := range values {
-			r.VCVTPS2DQ(v, own[i])
-		}
-	}
-	return stage{unroll, take, func(values []vec) {
-		codes := r.packBytes(values, r.VPACKSSWB)
-		r.VPMAXSB(low, codes, codes)
-		r.VPMINSB(high, codes, codes)
-		r.VPADDB(offset, codes, codes)
-		store(codes)
-	}}
-}
-
-// floatCoder lets the float adder round, as encodeArgs describes.
-func (r *run) floatCoder(bits int, store func(codes vec)) stage {
-	magnitude, exponent, topBits := r.rare(magnitudeBits), r.splat(exponentBits), r.rare(0x80808080)
-	leastNormal, lift, weights := r.broadcast(r.field("leastNormal")), r.broadcast(r.field("lift")), r.broadcast(r.field("weights"))
-	bias, shrink, high := r.rareField(r.field("bias")), r.rareField(r.field("shrink")), r.rareField(r.field("high"))
-	signBit, signIfAbove := r.rareField(r.field("signBit")), r.rareField(r.field("signIfAbove"))
-	take := func(values, own []vec) {
-		for i, v := range values {
-			r.VANDPS(magnitude, v, own[i])
-		}
-		r.VANDPS(topBits, r.packBytes(values, r.VPACKSSWB), own[unroll])
-	}
-	return stage{unroll + 1, take, func(own []vec) {
-		values, signs := own[:unroll], own[unroll]
-		for _, v := range values {
-			binade := r.apply(r.VANDPS, v, exponent)
-			r.VPMAXSD(leastNormal, binade, binade)
-			r.VFMADD231PS(lift, binade, v)
-			r.VPMADDWD(weights, v, v)
-		}
-		words := []vec{r.apply(r.VPACKSSDW, values[0], values[1]), r.apply(r.VPACKSSDW, values[2], values[3])}
-		bias, shrink := bias(), shrink()
-		for _, w := range words {
-			r.VPSUBW(bias, w, w)
-			r.VPMULHUW(shrink, w, w)
-		}
-		codes := r.apply(r.VPACKUSWB, words[0], words[1])
-		r.VPMINUB(high(), codes, codes)
-		if bits == 4 {
-			r.VPMINUB(signBit(), signs, signs)
-		} else {
-			r.branch("narrowSign", flagNarrowSign, nil, func() {
-				r.VANDPS(r.apply(r.VPADDB, codes, signIfAbove()), signs, signs)
-				r.VPMINUB(signBit(), signs, signs)
-			})
-		}
-		r.VORPS(signs, codes, codes)
-		store(codes)
-	}}
-}
-
-// packer joins codes, one in each byte, into bytes of several.
-func (r *run) packer(bits int) func(codes vec) reg.Register {
-	if bits == 8 {
-		return func(codes vec) reg.Register { return codes }
-	}
-	pairs := r.rare(0x00010001 * (1 | 1<<(8+bits)))
-	if bits == 4 {
-		return func(codes vec) reg.Register {
-			r.VPMADDUBSW(pairs, codes, codes)
-			if r.wide() {
-				r.VPMOVWB(codes, codes.AsY())
-			} else {
-				r.VPACKUSWB(r.upperHalf(codes).AsX(), codes.AsX(), codes.AsX())
-			}
-			return r.half(codes)
-		}
-	}
-	quads := r.rare(1 | 16<<16)
-	return func(codes vec) reg.Register {
-		r.VPMADDUBSW(pairs, codes, codes)
-		r.VPMADDWD(quads, codes, codes)
-		if r.wide() {
-			r.VPMOVDB(codes, codes.AsX())
-			return codes.AsX()
-		}
-		packed := r.GP64()
-		r.VPACKUSDW(r.upperHalf(codes).AsX(), codes.AsX(), codes.AsX())
-		r.VPACKUSWB(codes.AsX(), codes.AsX(), codes.AsX())
-		r.VMOVQ(codes.AsX(), packed)
-		return packed
-	}
 }

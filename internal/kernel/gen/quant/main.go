@@ -17,6 +17,8 @@ import (
 	"github.com/mmcloughlin/avo/operand"
 	"github.com/mmcloughlin/avo/pass"
 	"github.com/mmcloughlin/avo/printer"
+
+	"github.com/lowbit-go/lowbit/internal/kernel/gen/evex"
 )
 
 //go:generate go run . ../..
@@ -84,6 +86,7 @@ func (g *generator) write(base string) error {
 	if err := pass.Compile.Execute(file); err != nil {
 		return err
 	}
+	evex.Encode(file)
 	assembly, err := printer.NewGoAsm(printer.Config{}).Print(file)
 	if err != nil {
 		return err
@@ -98,7 +101,7 @@ func (g *generator) write(base string) error {
 	}
 
 	if g.wide() {
-		g.slots.WriteString("s.narrower = &sets[isa.AVX2]\n")
+		g.slots.WriteString("s.narrower, s.convertsBF16 = &sets[isa.AVX2], isa.HasBF16()\n")
 	}
 	source, err := format.Source(fmt.Appendf(nil, `%s
 //go:build !purego

@@ -16,6 +16,7 @@ const (
 	flagPlusZero
 	flagTruncate
 	flagNarrowSign
+	flagConvert
 )
 
 var forms = []string{"perBlock", "perElement"}
@@ -27,15 +28,24 @@ type run struct {
 	perElement                bool
 	argsType                  string
 	args, dense, codes, flags reg.Register
-	factors, ahead, count     reg.Register
-	position                  reg.Register
-	indices                   []reg.Register // of the factors of this group
-	detours                   []func()
+	ahead, count, position    reg.Register
+	// factors has a pointer for each 16 elements of a group, to be indexed by block.
+	factors []reg.Register
+	block   reg.Register
+	detours []func()
 }
 
 func (g *generator) newRun(argsType, form string) *run {
 	r := &run{generator: g, argsType: argsType, perElement: form == "perElement", args: g.param("args")}
-	r.dense, r.codes, r.factors = g.loadField(r.shared("dense")), g.loadField(r.shared("codes")), g.loadField(r.shared("factors"))
+	r.dense, r.codes = g.loadField(r.shared("dense")), g.loadField(r.shared("codes"))
+	r.factors = []reg.Register{g.loadField(r.shared("factors"))}
+	for i := 1; i < g.group()/factorGrain && !r.perElement; i++ {
+		pointer := g.GP64()
+		g.IMUL3Q(imm(i), r.shared("step"), pointer)
+		g.SHRQ(imm(32), pointer)
+		g.LEAQ(mem{Base: r.factors[0], Index: pointer, Scale: 4}, pointer)
+		r.factors = append(r.factors, pointer)
+	}
 	r.ahead, r.count = g.loadField(r.shared("ahead")), g.loadField(r.shared("count"))
 	r.flags, r.position = g.GP32(), g.GP64()
 	g.MOVL(r.shared("flags"), r.flags)
@@ -59,6 +69,7 @@ type stream struct {
 
 // stage is the back of a loop. take moves a group's values into the stage's own
 // registers, by a first step that it needs anyway; finish does the rest a round later.
+// Without take, finish gets the values at once.
 type stage struct {
 	registers int
 	take      func(values, own []vec)
@@ -73,18 +84,37 @@ func (r *run) loop(src, dst stream, front func() []vec, back stage, epilogue fun
 	for i := range earlier {
 		earlier[i] = r.zero()
 	}
-	first := r.loadField(r.shared("count"))
+	stride := r.AllocLocal(8)
+	if !r.perElement {
+		steps := r.GP64()
+		r.IMUL3Q(imm(r.group()/factorGrain), r.shared("step"), steps)
+		r.MOVQ(steps, stride)
+	}
 	r.Label("front")
 	for line := 0; line < src.size; line += cacheLine {
 		r.PREFETCHT0(mem{Base: src.pointer, Index: r.ahead, Scale: 1, Disp: line})
 	}
-	r.findFactors()
+	r.findFactors(stride)
 	values := front()
 	r.advance(src.pointer, src.size)
 	if r.perElement {
 		r.advance(r.position, r.group())
 	}
-	r.CMPQ(r.count, first)
+	if back.take == nil {
+		back.finish(values)
+		r.advance(dst.pointer, dst.size)
+		r.countDown(r.count, r.group(), "front")
+	} else {
+		r.overlap(values, earlier, dst, back)
+	}
+	if epilogue != nil {
+		epilogue()
+	}
+	r.finishWithDetours()
+}
+
+func (r *run) overlap(values, earlier []vec, dst stream, back stage) {
+	r.CMPQ(r.count, r.shared("count"))
 	r.JE(to("next"))
 
 	r.Label("back")
@@ -95,10 +125,6 @@ func (r *run) loop(src, dst stream, front func() []vec, back stage, epilogue fun
 	back.take(values, earlier)
 	r.countDown(r.count, r.group(), "front")
 	r.JE(to("back"))
-	if epilogue != nil {
-		epilogue()
-	}
-	r.finishWithDetours()
 }
 
 func (r *run) finishWithDetours() {
@@ -113,34 +139,57 @@ func (r *run) finishWithDetours() {
 func (r *run) denseStream(d dense) stream { return stream{r.dense, r.group() * d.size} }
 func (r *run) codeStream(bits int) stream { return stream{r.codes, r.group() * bits / 8} }
 
-func (r *run) findFactors() {
-	if r.perElement {
-		return
-	}
-	for range r.group() / factorGrain {
-		index := r.GP64()
-		r.MOVQ(r.position, index)
-		r.SHRQ(imm(32), index)
-		r.ADDQ(r.shared("step"), r.position)
-		r.indices = append(r.indices, index)
+// findFactors sets r.block, given how far the position moves with a group.
+func (r *run) findFactors(stride mem) {
+	r.block = r.position
+	if !r.perElement {
+		r.block = r.GP64()
+		r.MOVQ(r.position, r.block)
+		r.SHRQ(imm(32), r.block)
+		r.ADDQ(stride, r.position)
 	}
 }
 
-// eachValue applies op to every vector and its entries of array. adjust, if not nil, first changes those.
-func (r *run) eachValue(op func(...operand.Op), values []vec, array reg.Register, adjust func(vec)) {
+// operation is an instruction, and its form that broadcasts a word from memory.
+type operation struct{ plain, broadcasting func(...operand.Op) }
+
+// withFactors applies op to every vector and its factors.
+func (r *run) withFactors(op operation, values []vec) { r.eachValue(op, values, r.block, nil) }
+
+// withZeros applies op to every vector and its zero points.
+func (r *run) withZeros(op operation, values []vec) {
+	index := r.loadField(r.shared("zeros"))
+	r.SUBQ(r.factors[0], index)
+	r.SARQ(imm(2), index)
+	r.ADDQ(r.block, index)
+	r.eachValue(op, values, index, nil)
+}
+
+// eachValue takes its operands at index from the factors. adjust, if not nil, first changes those.
+func (r *run) eachValue(op operation, values []vec, index reg.Register, adjust func(vec)) {
 	var entry vec
 	for i, v := range values {
+		address := mem{Base: r.factors[0], Index: index, Scale: 4, Disp: i * r.width}
+		if !r.perElement {
+			address.Base, address.Disp = r.factors[i*r.lanes()/factorGrain], 0
+		}
 		fresh := r.perElement || i*r.lanes()%factorGrain == 0
 		switch {
+		case r.perElement && adjust == nil:
+			op.plain(address, v, v)
+			continue
+		case r.wide() && adjust == nil:
+			op.broadcasting(address, v, v)
+			continue
 		case r.perElement:
-			entry = r.load(mem{Base: array, Index: r.position, Scale: 4, Disp: i * r.width})
+			entry = r.load(address)
 		case fresh:
-			entry = r.broadcast(mem{Base: array, Index: r.indices[i*r.lanes()/factorGrain], Scale: 4})
+			entry = r.broadcast(address)
 		}
 		if fresh && adjust != nil {
 			adjust(entry)
 		}
-		op(entry, v, v)
+		op.plain(entry, v, v)
 	}
 }
 
@@ -170,8 +219,8 @@ func (r *run) when(name string, flag int, body func()) {
 // scale multiplies or divides by the factors.
 func (r *run) scale(values []vec) {
 	r.branch("divide", flagDivide,
-		func() { r.eachValue(r.VMULPS, values, r.factors, nil) },
-		func() { r.eachValue(r.VDIVPS, values, r.factors, nil) })
+		func() { r.withFactors(operation{r.VMULPS, r.VMULPS_BCST}, values) },
+		func() { r.withFactors(operation{r.VDIVPS, r.VDIVPS_BCST}, values) })
 }
 
 // store writes registers of one size to consecutive addresses.

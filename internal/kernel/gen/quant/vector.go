@@ -128,6 +128,15 @@ func (g *generator) rareField(from mem) func() vec {
 	return func() vec { return g.broadcast(from) }
 }
 
+// rareTable is rareField for a whole vector.
+func (g *generator) rareTable(from mem) func() vec {
+	if g.wide() {
+		v := g.load(from)
+		return func() vec { return v }
+	}
+	return func() vec { return g.load(from) }
+}
+
 func (g *generator) param(name string) reg.Register { return g.Load(g.Param(name), g.GP64()) }
 
 func (g *generator) splatParam(name string) vec {

@@ -1,4 +1,4 @@
-package main
+package evex
 
 import (
 	"fmt"
@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/mmcloughlin/avo/reg"
@@ -21,8 +22,10 @@ func TestEncodingMatchesADisassembler(t *testing.T) {
 	var want []string
 	for i := range 32 * 32 * 32 {
 		a, b, sum := reg.Index(i%32), reg.Index(i/32%32), reg.Index(i/1024)
-		code = append(code, encodeDPBF16PS(a, b, sum)...)
-		want = append(want, fmt.Sprintf("vdpbf16ps %%zmm%d,%%zmm%d,%%zmm%d", a, b, sum))
+		for name := range forms {
+			code = append(code, encode(name, a, b, sum)...)
+			want = append(want, fmt.Sprintf("%s %%zmm%d,%%zmm%d,%%zmm%d", strings.ToLower(name), a, b, sum))
+		}
 	}
 	path := filepath.Join(t.TempDir(), "code")
 	if err := os.WriteFile(path, code, 0o600); err != nil {
@@ -32,7 +35,7 @@ func TestEncodingMatchesADisassembler(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got := regexp.MustCompile(`vdpbf16ps .*`).FindAllString(string(listing), -1); !slices.Equal(got, want) {
+	if got := regexp.MustCompile(`v\w+ %zmm.*`).FindAllString(string(listing), -1); !slices.Equal(got, want) {
 		t.Errorf("objdump reads %d such instructions, want %d, or other registers", len(got), len(want))
 	}
 }
