@@ -128,12 +128,13 @@ func hasOtherForm(m *layout.Model, name string, first weight.Part) bool {
 func (c *Comparison) match(models [2]*layout.Model) (tensors []matched) {
 	a, b := operands(models[0], models[1]), operands(models[1], models[0])
 	for name := range b {
-		if _, ok := a[name]; !ok {
+		if _, ok := a[name]; !ok && !models[0].CacheScales[name] {
 			c.fault(name, "it is missing from A")
 		}
 	}
 	for name, x := range a {
 		switch y, ok := b[name]; {
+		case !ok && models[1].CacheScales[name]: // already a warning
 		case !ok:
 			c.fault(name, "it is missing from B")
 		case x.entry.Unreadable || y.entry.Unreadable: // already a fault

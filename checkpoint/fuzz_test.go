@@ -141,6 +141,7 @@ func FuzzModel(f *testing.F) {
 				f.Add(byte(i), []byte{}, "", fill, byte(choice), int16(0), "", "")
 			}
 		}
+		f.Add(byte(i), []byte{1, 0, 12}, "", byte(0x3C), byte(67), int16(0), "", "") // a tensor called k_scale
 		f.Add(byte(i), []byte{0, 3, 16, 1, 1, 5}, "l.0.q_proj.bias f32 4", byte(0x24), byte(105), int16(8), "*.[a-k]_proj", "*")
 	}
 	f.Fuzz(func(t *testing.T, model byte, edits []byte, more string, fill, choice byte, groupSize int16, skip, only string) {

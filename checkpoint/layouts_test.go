@@ -160,6 +160,21 @@ func TestReadsSeveralGroups(t *testing.T) {
 	}
 }
 
+func TestLearnedScalesAreNotTheCaches(t *testing.T) {
+	all := weights(map[string][]int{attention + "o_proj.weight": {8, 32}, attention + "q_scale": {32}, attention + "v_scale": {1}})
+	src := model(t, nil, all)
+	dst, _ := quantize(t, src, options{})
+	wantClose(t, src, dst, 0.04)
+	wantClose(t, dst, src, 0.04)
+	wantSame(t, "q_scale", stored(dequantize(t, dst, 0))[attention+"q_scale"], all[attention+"q_scale"])
+
+	// Under a config that declares them they may have any shape.
+	src = altered(t, "ct-w8a8", func(all tensors, s object) {
+		all[attention+"k_scale"], s["kv_cache_scheme"] = gaussian(dtype.BF16, "", 4, 1, 1), object{"strategy": "attn_head"}
+	})
+	wantWarning(t, must(open(t, src).PlanDequantize(0)).Outline().Warnings, "dropped, with its 1 scales")
+}
+
 func TestReadsOlderConfigs(t *testing.T) {
 	src := copyOf(t, "modelopt-nvfp4")
 	writeFile(src, "config.json", "{}")

@@ -301,6 +301,6 @@ func (l *layer) trimToShape(perWord int) error {
 
 // HasCacheScheme reports whether the config asks for a quantized KV cache.
 func (m *Model) HasCacheScheme() bool {
-	return m.CacheScales > 0 || m.settings.Has("kv_cache_scheme") ||
+	return len(m.CacheScales) > 0 || m.settings.Has("kv_cache_scheme") ||
 		jsondoc.Get[string](m.ModelOpt.Child("quantization"), "kv_cache_quant_algo") != ""
 }

@@ -25,8 +25,8 @@ type Model struct {
 	DType   dtype.Type
 	Entries []*Entry // sorted by name
 	Faults  []Fault
-	// CacheScales counts scales of the KV cache, which are in no entry.
-	CacheScales int
+	// CacheScales names the scales of the KV cache, which are in no entry.
+	CacheScales map[string]bool
 
 	settings               *jsondoc.Object // the quantization config
 	patterns, patternBytes int             // in its lists so far
@@ -108,8 +108,8 @@ func (m *Model) Err() error {
 // Concerns returns the warnings for someone who checks the model, not converts it.
 func (m *Model) Concerns() []string {
 	concerns := append([]string{}, m.Warnings...)
-	if m.CacheScales > 0 {
-		concerns = append(concerns, fmt.Sprintf("%d scales for the KV cache are not counted", m.CacheScales))
+	if len(m.CacheScales) > 0 {
+		concerns = append(concerns, fmt.Sprintf("%d scales for the KV cache are not counted", len(m.CacheScales)))
 	}
 	globals := map[role.Group]float32{}
 	var unshared []string

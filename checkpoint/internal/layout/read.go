@@ -143,7 +143,9 @@ func isCacheScale(own string) bool {
 
 // readRest makes an entry of each tensor that no quantized layer took.
 func (r *reader) readRest() {
-	casts := 0
+	// Some models have learned vectors called q_scale and k_scale.
+	casts, cacheDeclared := 0, r.HasCacheScheme()
+	r.CacheScales = map[string]bool{}
 	for _, t := range r.Tensors {
 		if r.taken[t] {
 			continue
@@ -153,8 +155,8 @@ func (r *reader) readRest() {
 		switch {
 		case r.Layout == ComfyUI && own == comfyMarker:
 			continue
-		case r.Layout != Dense && r.Layout != ComfyUI && isCacheScale(own):
-			r.CacheScales++
+		case r.Layout != Dense && r.Layout != ComfyUI && isCacheScale(own) && (cacheDeclared || weight.Elements(t.Shape) == 1):
+			r.CacheScales[t.Name] = true
 			continue
 		case slices.Contains(companions, own), r.Layout == GPTOSS && isExpertPart(t):
 			e.Unreadable = true

@@ -125,7 +125,7 @@ func start(m *layout.Model) (*Plan, error) {
 			len(m.Faults), m.Faults[0].Tensor, m.Faults[0].Cause)
 	}
 	if m.HasCacheScheme() {
-		p.warnf("the source's KV-cache quantization is dropped, with its %d scales", m.CacheScales)
+		p.warnf("the source's KV-cache quantization is dropped, with its %d scales", len(m.CacheScales))
 	}
 	return p, nil
 }
