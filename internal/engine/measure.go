@@ -45,9 +45,7 @@ func (w *worker) blockPeaks(dst []float32, j *job, p *patch, side kernel.Side) {
 		}
 		columns := w.columns[:(p.col1-p.col0)*g.size]
 		clear(columns)
-		for row := row0; row < row1; row++ {
-			kernel.ColumnPeaks(columns, g.dense(j.x.Data, p, row), t, side)
-		}
+		kernel.BandPeaks(columns, j.x.Data[(row0*g.Cols+p.col0)*g.size:], row1-row0, g.Cols*g.size, t, side)
 		if g.BlockCols == 1 {
 			kernel.Widen(peaks, columns, t)
 		} else {

@@ -54,7 +54,7 @@ func (j *job) quantizeEmpty(blocks int) {
 			w.peaks[0] = j.spec.Statistic
 		}
 		j.rule.derive(w, count)
-		w.storeScales(&j.planes, first, count)
+		w.storeScales(j, first, count)
 	}
 }
 
@@ -78,7 +78,7 @@ func (w *worker) quantizePatch(j *job, p *patch) {
 	if j.spec.Search {
 		tame = w.searchScales(j, p, bounds, tame)
 	}
-	w.storeScales(&j.planes, p.first, p.blocks)
+	w.storeScales(j, p.first, p.blocks)
 
 	g := &j.grid
 	g.bands(p, func(row0, row1, lane int) {

@@ -32,11 +32,15 @@ func (w *worker) roundTo(values []float32, t dtype.Type) {
 }
 
 // storeScales writes w.stored and w.zeros to the planes, from block first on.
-func (w *worker) storeScales(p *Planes, first, blocks int) {
+func (w *worker) storeScales(j *job, first, blocks int) {
+	p := &j.planes
 	dst := p.Scales[first*(p.ScaleType.Bits()/8):]
-	if p.ScaleType == dtype.E4M3FN {
+	switch {
+	case j.spec.TwoLevel() && !j.spec.Search:
+		copy(dst, w.scaleCodes[:blocks])
+	case p.ScaleType == dtype.E4M3FN:
 		w.encodeLanes(dst, w.stored[:blocks], dtype.E4M3FN)
-	} else {
+	default:
 		kernel.Narrow(dst, w.stored[:blocks], p.ScaleType)
 	}
 	if len(p.ZeroPoints) > 0 {

@@ -43,7 +43,7 @@ func GlobalScale(spec *recipe.Spec, input dtype.Type, amax float32) float32 {
 // teMultiplier is TransformerEngine's g, from its stored amax.
 func teMultiplier(amax float32) float32 { return min(nvRange/amax, math.MaxFloat32) }
 
-// blockScales stores the value of each block's E4M3FN scale in c.
+// blockScales stores the value of each block's E4M3FN scale in c, and its code in w.scaleCodes.
 func (r *rule) blockScales(w *worker, c, a kernel.Lanes) {
 	var least float32
 	switch r.Rule {
@@ -59,10 +59,10 @@ func (r *rule) blockScales(w *worker, c, a kernel.Lanes) {
 		c.MulConst(c, r.global)
 	}
 	c.Clamp(c, least, dtype.E4M3FN.Max())
-	w.roundTo(c, dtype.E4M3FN)
 	if r.Rule == recipe.NVCT {
-		c.Replace(c, 0, 0, 0.125)
+		c.Replace(c, 0, math.Float32bits(0x1p-10), 0.125) // whatever would round to zero
 	}
+	w.roundTo(c, dtype.E4M3FN)
 }
 
 func (r *rule) blockFactors(factors, c kernel.Lanes) {

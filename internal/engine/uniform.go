@@ -28,7 +28,7 @@ func (j *job) quantizeUniform() {
 	w := j.workers[0]
 	w.peaks[0], w.lows[0], w.bounds[0] = statistic, low, bound
 	j.rule.derive(w, 1)
-	w.storeScales(&j.planes, 0, 1)
+	w.storeScales(j, 0, 1)
 	j.factor[0], j.zero[0] = w.factors[0], w.zeros[0]
 	j.allTame = w.tame(j, w.bounds[:1], w.factors[:1])
 

@@ -12,21 +12,27 @@ func init() {
 	s.blockPeaks[denseF32][0] = blockPeaksAndF32AVX2
 	s.peak[denseF32][0] = peakAnd32AVX2
 	s.columnPeaks[denseF32][0] = columnPeaksAnd32AVX2
+	s.bandPeaks[denseF32][0] = bandPeaksAnd32AVX2
 	s.blockPeaks[denseF32][1] = blockPeaksXorF32AVX2
 	s.peak[denseF32][1] = peakXor32AVX2
 	s.columnPeaks[denseF32][1] = columnPeaksXor32AVX2
+	s.bandPeaks[denseF32][1] = bandPeaksXor32AVX2
 	s.blockPeaks[denseF16][0] = blockPeaksAndF16AVX2
 	s.peak[denseF16][0] = peakAnd16AVX2
 	s.columnPeaks[denseF16][0] = columnPeaksAnd16AVX2
+	s.bandPeaks[denseF16][0] = bandPeaksAnd16AVX2
 	s.blockPeaks[denseF16][1] = blockPeaksXorF16AVX2
 	s.peak[denseF16][1] = peakXor16AVX2
 	s.columnPeaks[denseF16][1] = columnPeaksXor16AVX2
+	s.bandPeaks[denseF16][1] = bandPeaksXor16AVX2
 	s.blockPeaks[denseBF16][0] = blockPeaksAndBF16AVX2
 	s.peak[denseBF16][0] = s.peak[denseF16][0]
 	s.columnPeaks[denseBF16][0] = s.columnPeaks[denseF16][0]
+	s.bandPeaks[denseBF16][0] = s.bandPeaks[denseF16][0]
 	s.blockPeaks[denseBF16][1] = blockPeaksXorBF16AVX2
 	s.peak[denseBF16][1] = s.peak[denseF16][1]
 	s.columnPeaks[denseBF16][1] = s.columnPeaks[denseF16][1]
+	s.bandPeaks[denseBF16][1] = s.bandPeaks[denseF16][1]
 	s.lanes[laneAdd] = laneAddAVX2
 	s.lanes[laneAddConst] = laneAddConstAVX2
 	s.lanes[laneMul] = laneMulAVX2
@@ -127,6 +133,9 @@ func peakAnd32AVX2(src *byte, size int, operand uint32) uint32
 func columnPeaksAnd32AVX2(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksAnd32AVX2(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksXorF32AVX2(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
@@ -134,6 +143,9 @@ func peakXor32AVX2(src *byte, size int, operand uint32) uint32
 
 //go:noescape
 func columnPeaksXor32AVX2(peaks, src *byte, size int, operand uint32)
+
+//go:noescape
+func bandPeaksXor32AVX2(peaks, src *byte, size, stride int, operand uint32)
 
 //go:noescape
 func blockPeaksAndF16AVX2(dst *float32, src *byte, blocks, blockSize int, operand uint32)
@@ -145,6 +157,9 @@ func peakAnd16AVX2(src *byte, size int, operand uint32) uint32
 func columnPeaksAnd16AVX2(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksAnd16AVX2(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksXorF16AVX2(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
@@ -152,6 +167,9 @@ func peakXor16AVX2(src *byte, size int, operand uint32) uint32
 
 //go:noescape
 func columnPeaksXor16AVX2(peaks, src *byte, size int, operand uint32)
+
+//go:noescape
+func bandPeaksXor16AVX2(peaks, src *byte, size, stride int, operand uint32)
 
 //go:noescape
 func blockPeaksAndBF16AVX2(dst *float32, src *byte, blocks, blockSize int, operand uint32)

@@ -198,6 +198,74 @@ test1:
 	VZEROUPPER
 	RET
 
+// func bandPeaksAnd32AVX2(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX2, MMX+
+TEXT ·bandPeaksAnd32AVX2(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Y0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 512(CX)
+	VANDPS     (CX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*1)
+	VANDPS     (CX)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*2)
+	VANDPS     (CX)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(DI*1)
+	VANDPS     (CX)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(SI)
+	VANDPS     (SI), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*1)
+	VANDPS     (SI)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*2)
+	VANDPS     (SI)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(DI*1)
+	VANDPS     (SI)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VPMAXSD    Y2, Y1, Y1
+	VMOVUPS    Y1, (AX)
+	VMOVUPS    32(AX), Y1
+	VXORPS     Y2, Y2, Y2
+	VANDPS     32(CX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VANDPS     32(CX)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VANDPS     32(CX)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VANDPS     32(CX)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VANDPS     32(SI), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VANDPS     32(SI)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VANDPS     32(SI)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VANDPS     32(SI)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VPMAXSD    Y2, Y1, Y1
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
+	VZEROUPPER
+	RET
+
 // func blockPeaksXorF32AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
 // Requires: AVX, AVX2, MMX+
 TEXT ·blockPeaksXorF32AVX2(SB), NOSPLIT, $0-36
@@ -388,6 +456,74 @@ test1:
 	VXORPS  (CX), Y0, Y0
 	VPMAXSD (AX), Y0, Y0
 	VMOVUPS Y0, (AX)
+	VZEROUPPER
+	RET
+
+// func bandPeaksXor32AVX2(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX2, MMX+
+TEXT ·bandPeaksXor32AVX2(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Y0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 512(CX)
+	VXORPS     (CX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*1)
+	VXORPS     (CX)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*2)
+	VXORPS     (CX)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(DI*1)
+	VXORPS     (CX)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	PREFETCHT0 512(SI)
+	VXORPS     (SI), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*1)
+	VXORPS     (SI)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*2)
+	VXORPS     (SI)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(DI*1)
+	VXORPS     (SI)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VPMAXSD    Y2, Y1, Y1
+	VMOVUPS    Y1, (AX)
+	VMOVUPS    32(AX), Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     32(CX), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VXORPS     32(CX)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VXORPS     32(CX)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VXORPS     32(CX)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y1, Y1
+	VXORPS     32(SI), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VXORPS     32(SI)(BX*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VXORPS     32(SI)(BX*2), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VXORPS     32(SI)(DI*1), Y0, Y3
+	VPMAXSD    Y3, Y2, Y2
+	VPMAXSD    Y2, Y1, Y1
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
 	VZEROUPPER
 	RET
 
@@ -595,6 +731,74 @@ test1:
 	VZEROUPPER
 	RET
 
+// func bandPeaksAnd16AVX2(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX2, MMX+
+TEXT ·bandPeaksAnd16AVX2(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Y0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 512(CX)
+	VANDPS     (CX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*1)
+	VANDPS     (CX)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*2)
+	VANDPS     (CX)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(DI*1)
+	VANDPS     (CX)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(SI)
+	VANDPS     (SI), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*1)
+	VANDPS     (SI)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*2)
+	VANDPS     (SI)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(DI*1)
+	VANDPS     (SI)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VPMAXSW    Y2, Y1, Y1
+	VMOVUPS    Y1, (AX)
+	VMOVUPS    32(AX), Y1
+	VXORPS     Y2, Y2, Y2
+	VANDPS     32(CX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VANDPS     32(CX)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VANDPS     32(CX)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VANDPS     32(CX)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VANDPS     32(SI), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VANDPS     32(SI)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VANDPS     32(SI)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VANDPS     32(SI)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VPMAXSW    Y2, Y1, Y1
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
+	VZEROUPPER
+	RET
+
 // func blockPeaksXorF16AVX2(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
 // Requires: AVX, AVX2, F16C, MMX+
 TEXT ·blockPeaksXorF16AVX2(SB), NOSPLIT, $0-36
@@ -796,6 +1000,74 @@ test1:
 	VXORPS  (CX), Y0, Y0
 	VPMAXSW (AX), Y0, Y0
 	VMOVUPS Y0, (AX)
+	VZEROUPPER
+	RET
+
+// func bandPeaksXor16AVX2(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX2, MMX+
+TEXT ·bandPeaksXor16AVX2(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Y0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Y1
+	VXORPS     Y2, Y2, Y2
+	PREFETCHT0 512(CX)
+	VXORPS     (CX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*1)
+	VXORPS     (CX)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(BX*2)
+	VXORPS     (CX)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(CX)(DI*1)
+	VXORPS     (CX)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	PREFETCHT0 512(SI)
+	VXORPS     (SI), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*1)
+	VXORPS     (SI)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(BX*2)
+	VXORPS     (SI)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	PREFETCHT0 512(SI)(DI*1)
+	VXORPS     (SI)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VPMAXSW    Y2, Y1, Y1
+	VMOVUPS    Y1, (AX)
+	VMOVUPS    32(AX), Y1
+	VXORPS     Y2, Y2, Y2
+	VXORPS     32(CX), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VXORPS     32(CX)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VXORPS     32(CX)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VXORPS     32(CX)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y1, Y1
+	VXORPS     32(SI), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VXORPS     32(SI)(BX*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VXORPS     32(SI)(BX*2), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VXORPS     32(SI)(DI*1), Y0, Y3
+	VPMAXSW    Y3, Y2, Y2
+	VPMAXSW    Y2, Y1, Y1
+	VMOVUPS    Y1, 32(AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
 	VZEROUPPER
 	RET
 

@@ -12,21 +12,31 @@ func init() {
 	s.blockPeaks[denseF32][0] = blockPeaksAndF32AVX512
 	s.peak[denseF32][0] = peakAnd32AVX512
 	s.columnPeaks[denseF32][0] = columnPeaksAnd32AVX512
+	s.bandPeaks[denseF32][0] = bandPeaksAnd32AVX512
 	s.blockPeaks[denseF32][1] = blockPeaksXorF32AVX512
 	s.peak[denseF32][1] = peakXor32AVX512
 	s.columnPeaks[denseF32][1] = columnPeaksXor32AVX512
+	s.bandPeaks[denseF32][1] = bandPeaksXor32AVX512
 	s.blockPeaks[denseF16][0] = blockPeaksAndF16AVX512
+	s.halfBlockPeaks[denseF16][0] = halfBlockPeaksAndF16AVX512
 	s.peak[denseF16][0] = peakAnd16AVX512
 	s.columnPeaks[denseF16][0] = columnPeaksAnd16AVX512
+	s.bandPeaks[denseF16][0] = bandPeaksAnd16AVX512
 	s.blockPeaks[denseF16][1] = blockPeaksXorF16AVX512
+	s.halfBlockPeaks[denseF16][1] = halfBlockPeaksXorF16AVX512
 	s.peak[denseF16][1] = peakXor16AVX512
 	s.columnPeaks[denseF16][1] = columnPeaksXor16AVX512
+	s.bandPeaks[denseF16][1] = bandPeaksXor16AVX512
 	s.blockPeaks[denseBF16][0] = blockPeaksAndBF16AVX512
+	s.halfBlockPeaks[denseBF16][0] = halfBlockPeaksAndBF16AVX512
 	s.peak[denseBF16][0] = s.peak[denseF16][0]
 	s.columnPeaks[denseBF16][0] = s.columnPeaks[denseF16][0]
+	s.bandPeaks[denseBF16][0] = s.bandPeaks[denseF16][0]
 	s.blockPeaks[denseBF16][1] = blockPeaksXorBF16AVX512
+	s.halfBlockPeaks[denseBF16][1] = halfBlockPeaksXorBF16AVX512
 	s.peak[denseBF16][1] = s.peak[denseF16][1]
 	s.columnPeaks[denseBF16][1] = s.columnPeaks[denseF16][1]
+	s.bandPeaks[denseBF16][1] = s.bandPeaks[denseF16][1]
 	s.lanes[laneAdd] = laneAddAVX512
 	s.lanes[laneAddConst] = laneAddConstAVX512
 	s.lanes[laneMul] = laneMulAVX512
@@ -128,6 +138,9 @@ func peakAnd32AVX512(src *byte, size int, operand uint32) uint32
 func columnPeaksAnd32AVX512(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksAnd32AVX512(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksXorF32AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
@@ -137,7 +150,13 @@ func peakXor32AVX512(src *byte, size int, operand uint32) uint32
 func columnPeaksXor32AVX512(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksXor32AVX512(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksAndF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
+
+//go:noescape
+func halfBlockPeaksAndF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
 func peakAnd16AVX512(src *byte, size int, operand uint32) uint32
@@ -146,7 +165,13 @@ func peakAnd16AVX512(src *byte, size int, operand uint32) uint32
 func columnPeaksAnd16AVX512(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksAnd16AVX512(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksXorF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
+
+//go:noescape
+func halfBlockPeaksXorF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
 func peakXor16AVX512(src *byte, size int, operand uint32) uint32
@@ -155,10 +180,19 @@ func peakXor16AVX512(src *byte, size int, operand uint32) uint32
 func columnPeaksXor16AVX512(peaks, src *byte, size int, operand uint32)
 
 //go:noescape
+func bandPeaksXor16AVX512(peaks, src *byte, size, stride int, operand uint32)
+
+//go:noescape
 func blockPeaksAndBF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
+func halfBlockPeaksAndBF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
+
+//go:noescape
 func blockPeaksXorBF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
+
+//go:noescape
+func halfBlockPeaksXorBF16AVX512(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 
 //go:noescape
 func laneAddAVX512(dst, a, b, c *float32, n int, k0, k1, k2 uint32)

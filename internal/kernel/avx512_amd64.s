@@ -264,6 +264,54 @@ test1:
 	VZEROUPPER
 	RET
 
+// func bandPeaksAnd32AVX512(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·bandPeaksAnd32AVX512(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Z0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Z1
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 512(CX)
+	VANDPS     (CX), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*1)
+	VANDPS     (CX)(BX*1), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*2)
+	VANDPS     (CX)(BX*2), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(DI*1)
+	VANDPS     (CX)(DI*1), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(SI)
+	VANDPS     (SI), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*1)
+	VANDPS     (SI)(BX*1), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*2)
+	VANDPS     (SI)(BX*2), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(DI*1)
+	VANDPS     (SI)(DI*1), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	VPMAXSD    Z2, Z1, Z1
+	VMOVUPS    Z1, (AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
+	VZEROUPPER
+	RET
+
 // func blockPeaksXorF32AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
 // Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·blockPeaksXorF32AVX512(SB), NOSPLIT, $0-36
@@ -523,6 +571,54 @@ test1:
 	VZEROUPPER
 	RET
 
+// func bandPeaksXor32AVX512(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
+TEXT ·bandPeaksXor32AVX512(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Z0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Z1
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 512(CX)
+	VXORPS     (CX), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*1)
+	VXORPS     (CX)(BX*1), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*2)
+	VXORPS     (CX)(BX*2), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(DI*1)
+	VXORPS     (CX)(DI*1), Z0, Z3
+	VPMAXSD    Z3, Z1, Z1
+	PREFETCHT0 512(SI)
+	VXORPS     (SI), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*1)
+	VXORPS     (SI)(BX*1), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*2)
+	VXORPS     (SI)(BX*2), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(DI*1)
+	VXORPS     (SI)(DI*1), Z0, Z3
+	VPMAXSD    Z3, Z2, Z2
+	VPMAXSD    Z2, Z1, Z1
+	VMOVUPS    Z1, (AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
+	VZEROUPPER
+	RET
+
 // func blockPeaksAndF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·blockPeaksAndF16AVX512(SB), NOSPLIT, $0-36
@@ -671,6 +767,82 @@ tree:
 	VZEROUPPER
 	RET
 
+// func halfBlockPeaksAndF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·halfBlockPeaksAndF16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         blocks+16(FP), DX
+	VBROADCASTSS operand+32(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      halfBlockOrder<>+0(SB), Z2
+
+batch:
+	PREFETCHT0 16384(CX)
+	VANDPS     (CX), Z0, Z3
+	VANDPS     64(CX), Z0, Z4
+	VANDPS     128(CX), Z0, Z5
+	VANDPS     192(CX), Z0, Z6
+	PREFETCHT0 16640(CX)
+	VANDPS     256(CX), Z0, Z7
+	VANDPS     320(CX), Z0, Z8
+	VANDPS     384(CX), Z0, Z9
+	VANDPS     448(CX), Z0, Z10
+	ADDQ       $0x00000200, CX
+	VUNPCKLPS  Z4, Z3, Z11
+	VUNPCKHPS  Z4, Z3, Z3
+	VPMAXSW    Z3, Z11, Z11
+	VUNPCKLPS  Z6, Z5, Z3
+	VUNPCKHPS  Z6, Z5, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VUNPCKLPS  Z8, Z7, Z4
+	VUNPCKHPS  Z8, Z7, Z5
+	VPMAXSW    Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z9, Z5
+	VUNPCKHPS  Z10, Z9, Z6
+	VPMAXSW    Z6, Z5, Z5
+	VUNPCKLPD  Z3, Z11, Z6
+	VUNPCKHPD  Z3, Z11, Z3
+	VPMAXSW    Z3, Z6, Z6
+	VUNPCKLPD  Z5, Z4, Z3
+	VUNPCKHPD  Z5, Z4, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VSHUFF32X4 $0x88, Z3, Z6, Z4
+	VSHUFF32X4 $0xdd, Z3, Z6, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPERMD     Z4, Z2, Z4
+	VPMAXSW    Z1, Z4, Z4
+	VPSRLD     $0x10, Z4, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPSLLD     $0x10, Z4, Z4
+	VPSRLD     $0x10, Z4, Z4
+	VPMOVDW    Z4, Y4
+	VCVTPH2PS  Y4, Z4
+	VMOVUPS    Z4, (AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, DX
+	JG         batch
+	VZEROUPPER
+	RET
+
+DATA halfBlockOrder<>+0(SB)/4, $0x00000000
+DATA halfBlockOrder<>+4(SB)/4, $0x00000004
+DATA halfBlockOrder<>+8(SB)/4, $0x00000001
+DATA halfBlockOrder<>+12(SB)/4, $0x00000005
+DATA halfBlockOrder<>+16(SB)/4, $0x00000002
+DATA halfBlockOrder<>+20(SB)/4, $0x00000006
+DATA halfBlockOrder<>+24(SB)/4, $0x00000003
+DATA halfBlockOrder<>+28(SB)/4, $0x00000007
+DATA halfBlockOrder<>+32(SB)/4, $0x00000008
+DATA halfBlockOrder<>+36(SB)/4, $0x0000000c
+DATA halfBlockOrder<>+40(SB)/4, $0x00000009
+DATA halfBlockOrder<>+44(SB)/4, $0x0000000d
+DATA halfBlockOrder<>+48(SB)/4, $0x0000000a
+DATA halfBlockOrder<>+52(SB)/4, $0x0000000e
+DATA halfBlockOrder<>+56(SB)/4, $0x0000000b
+DATA halfBlockOrder<>+60(SB)/4, $0x0000000f
+GLOBL halfBlockOrder<>(SB), RODATA|NOPTR, $64
+
 // func peakAnd16AVX512(src *byte, size int, operand uint32) uint32
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, MMX+
 TEXT ·peakAnd16AVX512(SB), NOSPLIT, $0-28
@@ -789,6 +961,54 @@ test1:
 	VANDPS  (CX), Z0, Z0
 	VPMAXSW (AX), Z0, Z0
 	VMOVUPS Z0, (AX)
+	VZEROUPPER
+	RET
+
+// func bandPeaksAnd16AVX512(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·bandPeaksAnd16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Z0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Z1
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 512(CX)
+	VANDPS     (CX), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*1)
+	VANDPS     (CX)(BX*1), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*2)
+	VANDPS     (CX)(BX*2), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(DI*1)
+	VANDPS     (CX)(DI*1), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(SI)
+	VANDPS     (SI), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*1)
+	VANDPS     (SI)(BX*1), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*2)
+	VANDPS     (SI)(BX*2), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(DI*1)
+	VANDPS     (SI)(DI*1), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	VPMAXSW    Z2, Z1, Z1
+	VMOVUPS    Z1, (AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
 	VZEROUPPER
 	RET
 
@@ -940,6 +1160,64 @@ tree:
 	VZEROUPPER
 	RET
 
+// func halfBlockPeaksXorF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·halfBlockPeaksXorF16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         blocks+16(FP), DX
+	VBROADCASTSS operand+32(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      halfBlockOrder<>+0(SB), Z2
+
+batch:
+	PREFETCHT0 16384(CX)
+	VXORPS     (CX), Z0, Z3
+	VXORPS     64(CX), Z0, Z4
+	VXORPS     128(CX), Z0, Z5
+	VXORPS     192(CX), Z0, Z6
+	PREFETCHT0 16640(CX)
+	VXORPS     256(CX), Z0, Z7
+	VXORPS     320(CX), Z0, Z8
+	VXORPS     384(CX), Z0, Z9
+	VXORPS     448(CX), Z0, Z10
+	ADDQ       $0x00000200, CX
+	VUNPCKLPS  Z4, Z3, Z11
+	VUNPCKHPS  Z4, Z3, Z3
+	VPMAXSW    Z3, Z11, Z11
+	VUNPCKLPS  Z6, Z5, Z3
+	VUNPCKHPS  Z6, Z5, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VUNPCKLPS  Z8, Z7, Z4
+	VUNPCKHPS  Z8, Z7, Z5
+	VPMAXSW    Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z9, Z5
+	VUNPCKHPS  Z10, Z9, Z6
+	VPMAXSW    Z6, Z5, Z5
+	VUNPCKLPD  Z3, Z11, Z6
+	VUNPCKHPD  Z3, Z11, Z3
+	VPMAXSW    Z3, Z6, Z6
+	VUNPCKLPD  Z5, Z4, Z3
+	VUNPCKHPD  Z5, Z4, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VSHUFF32X4 $0x88, Z3, Z6, Z4
+	VSHUFF32X4 $0xdd, Z3, Z6, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPERMD     Z4, Z2, Z4
+	VPMAXSW    Z1, Z4, Z4
+	VPSRLD     $0x10, Z4, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPSLLD     $0x10, Z4, Z4
+	VPSRLD     $0x10, Z4, Z4
+	VPMOVDW    Z4, Y4
+	VCVTPH2PS  Y4, Z4
+	VMOVUPS    Z4, (AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, DX
+	JG         batch
+	VZEROUPPER
+	RET
+
 // func peakXor16AVX512(src *byte, size int, operand uint32) uint32
 // Requires: AVX, AVX2, AVX512BW, AVX512DQ, AVX512F, AVX512VL, MMX+
 TEXT ·peakXor16AVX512(SB), NOSPLIT, $0-28
@@ -1058,6 +1336,54 @@ test1:
 	VXORPS  (CX), Z0, Z0
 	VPMAXSW (AX), Z0, Z0
 	VMOVUPS Z0, (AX)
+	VZEROUPPER
+	RET
+
+// func bandPeaksXor16AVX512(peaks *byte, src *byte, size int, stride int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·bandPeaksXor16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         peaks+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         size+16(FP), DX
+	MOVQ         stride+24(FP), BX
+	VBROADCASTSS operand+32(FP), Z0
+	LEAQ         (BX)(BX*2), DI
+	LEAQ         (CX)(BX*4), SI
+
+loop:
+	VMOVUPS    (AX), Z1
+	VXORPS     Z2, Z2, Z2
+	PREFETCHT0 512(CX)
+	VXORPS     (CX), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*1)
+	VXORPS     (CX)(BX*1), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(BX*2)
+	VXORPS     (CX)(BX*2), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(CX)(DI*1)
+	VXORPS     (CX)(DI*1), Z0, Z3
+	VPMAXSW    Z3, Z1, Z1
+	PREFETCHT0 512(SI)
+	VXORPS     (SI), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*1)
+	VXORPS     (SI)(BX*1), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(BX*2)
+	VXORPS     (SI)(BX*2), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	PREFETCHT0 512(SI)(DI*1)
+	VXORPS     (SI)(DI*1), Z0, Z3
+	VPMAXSW    Z3, Z2, Z2
+	VPMAXSW    Z2, Z1, Z1
+	VMOVUPS    Z1, (AX)
+	ADDQ       $0x00000040, AX
+	ADDQ       $0x00000040, CX
+	ADDQ       $0x00000040, SI
+	SUBQ       $0x00000040, DX
+	JG         loop
 	VZEROUPPER
 	RET
 
@@ -1206,6 +1532,61 @@ tree:
 	VZEROUPPER
 	RET
 
+// func halfBlockPeaksAndBF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·halfBlockPeaksAndBF16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         blocks+16(FP), DX
+	VBROADCASTSS operand+32(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      halfBlockOrder<>+0(SB), Z2
+
+batch:
+	PREFETCHT0 16384(CX)
+	VANDPS     (CX), Z0, Z3
+	VANDPS     64(CX), Z0, Z4
+	VANDPS     128(CX), Z0, Z5
+	VANDPS     192(CX), Z0, Z6
+	PREFETCHT0 16640(CX)
+	VANDPS     256(CX), Z0, Z7
+	VANDPS     320(CX), Z0, Z8
+	VANDPS     384(CX), Z0, Z9
+	VANDPS     448(CX), Z0, Z10
+	ADDQ       $0x00000200, CX
+	VUNPCKLPS  Z4, Z3, Z11
+	VUNPCKHPS  Z4, Z3, Z3
+	VPMAXSW    Z3, Z11, Z11
+	VUNPCKLPS  Z6, Z5, Z3
+	VUNPCKHPS  Z6, Z5, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VUNPCKLPS  Z8, Z7, Z4
+	VUNPCKHPS  Z8, Z7, Z5
+	VPMAXSW    Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z9, Z5
+	VUNPCKHPS  Z10, Z9, Z6
+	VPMAXSW    Z6, Z5, Z5
+	VUNPCKLPD  Z3, Z11, Z6
+	VUNPCKHPD  Z3, Z11, Z3
+	VPMAXSW    Z3, Z6, Z6
+	VUNPCKLPD  Z5, Z4, Z3
+	VUNPCKHPD  Z5, Z4, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VSHUFF32X4 $0x88, Z3, Z6, Z4
+	VSHUFF32X4 $0xdd, Z3, Z6, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPERMD     Z4, Z2, Z4
+	VPMAXSW    Z1, Z4, Z4
+	VPSRLD     $0x10, Z4, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPSLLD     $0x10, Z4, Z4
+	VMOVUPS    Z4, (AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, DX
+	JG         batch
+	VZEROUPPER
+	RET
+
 // func blockPeaksXorBF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
 // Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
 TEXT ·blockPeaksXorBF16AVX512(SB), NOSPLIT, $0-36
@@ -1345,6 +1726,61 @@ tree:
 	VPMAXSW    Z2, Z3, Z3
 	VPSLLD     $0x10, Z3, Z3
 	VMOVUPS    Z3, (AX)
+	ADDQ       $0x00000040, AX
+	SUBQ       $0x00000010, DX
+	JG         batch
+	VZEROUPPER
+	RET
+
+// func halfBlockPeaksXorBF16AVX512(dst *float32, src *byte, blocks int, blockSize int, operand uint32)
+// Requires: AVX, AVX512BW, AVX512DQ, AVX512F, MMX+
+TEXT ·halfBlockPeaksXorBF16AVX512(SB), NOSPLIT, $0-36
+	MOVQ         dst+0(FP), AX
+	MOVQ         src+8(FP), CX
+	MOVQ         blocks+16(FP), DX
+	VBROADCASTSS operand+32(FP), Z0
+	VXORPS       Z1, Z1, Z1
+	VMOVUPS      halfBlockOrder<>+0(SB), Z2
+
+batch:
+	PREFETCHT0 16384(CX)
+	VXORPS     (CX), Z0, Z3
+	VXORPS     64(CX), Z0, Z4
+	VXORPS     128(CX), Z0, Z5
+	VXORPS     192(CX), Z0, Z6
+	PREFETCHT0 16640(CX)
+	VXORPS     256(CX), Z0, Z7
+	VXORPS     320(CX), Z0, Z8
+	VXORPS     384(CX), Z0, Z9
+	VXORPS     448(CX), Z0, Z10
+	ADDQ       $0x00000200, CX
+	VUNPCKLPS  Z4, Z3, Z11
+	VUNPCKHPS  Z4, Z3, Z3
+	VPMAXSW    Z3, Z11, Z11
+	VUNPCKLPS  Z6, Z5, Z3
+	VUNPCKHPS  Z6, Z5, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VUNPCKLPS  Z8, Z7, Z4
+	VUNPCKHPS  Z8, Z7, Z5
+	VPMAXSW    Z5, Z4, Z4
+	VUNPCKLPS  Z10, Z9, Z5
+	VUNPCKHPS  Z10, Z9, Z6
+	VPMAXSW    Z6, Z5, Z5
+	VUNPCKLPD  Z3, Z11, Z6
+	VUNPCKHPD  Z3, Z11, Z3
+	VPMAXSW    Z3, Z6, Z6
+	VUNPCKLPD  Z5, Z4, Z3
+	VUNPCKHPD  Z5, Z4, Z4
+	VPMAXSW    Z4, Z3, Z3
+	VSHUFF32X4 $0x88, Z3, Z6, Z4
+	VSHUFF32X4 $0xdd, Z3, Z6, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPERMD     Z4, Z2, Z4
+	VPMAXSW    Z1, Z4, Z4
+	VPSRLD     $0x10, Z4, Z3
+	VPMAXSW    Z3, Z4, Z4
+	VPSLLD     $0x10, Z4, Z4
+	VMOVUPS    Z4, (AX)
 	ADDQ       $0x00000040, AX
 	SUBQ       $0x00000010, DX
 	JG         batch

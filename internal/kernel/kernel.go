@@ -34,8 +34,12 @@ type set struct {
 	// blockPeaks stores it, as a float32, for each block. blocks is a positive
 	// multiple of vector/4, and blockSize of vector.
 	blockPeaks [denseTypes][2]func(dst *float32, src *byte, blocks, blockSize int, operand uint32)
+	// halfBlockPeaks does that for blocks of half a vector. A set may leave it out.
+	halfBlockPeaks [denseTypes][2]func(dst *float32, src *byte, blocks, blockSize int, operand uint32)
 	// columnPeaks raises each element of peaks to src's. size is at least vector.
 	columnPeaks [denseTypes][2]func(peaks, src *byte, size int, operand uint32)
+	// bandPeaks does that for bandRows rows, and whole cache lines. A set may leave it out.
+	bandPeaks [denseTypes][2]func(peaks, src *byte, size, stride int, operand uint32)
 
 	// lanes works on n values, a positive multiple of LanePadding. See laneTwin.
 	lanes [laneOps]func(dst, a, b, c *float32, n int, k0, k1, k2 uint32)

@@ -125,17 +125,21 @@ func BlockPeaks(dst []float32, src []byte, t dtype.Type, span int, side Side) {
 	blockSize := span * (t.Bits() / 8)
 	index, operand := side.form(t)
 	s := fitting(blockSize & -blockSize)
+	batched := s.blockPeaks[denseIndex(t)][index]
+	if halves := active().halfBlockPeaks[denseIndex(t)][index]; halves != nil && 2*blockSize == active().vector {
+		s, batched = active(), halves
+	}
 	touch(nil, src)
 	done, whole := 0, len(dst)
 	if whole*blockSize > len(src) {
 		whole = len(src) / blockSize
 	}
-	if kernel := s.blockPeaks[denseIndex(t)][index]; kernel != nil && blockSize < longBlock {
+	if batched != nil && blockSize < longBlock {
 		batch := s.vector / 4
 		for whole >= batch && done < whole {
 			done = min(done, whole-batch) // the last batch overlaps the one before
 			count := min(whole-done, maxCall/64) & -batch
-			kernel(&dst[done], &src[done*blockSize], count, blockSize, operand)
+			batched(&dst[done], &src[done*blockSize], count, blockSize, operand)
 			done += count
 		}
 	}
@@ -163,6 +167,29 @@ func ColumnPeaks(peaks, src []byte, t dtype.Type, side Side) {
 			columnPeaksTwin(peaks, src[:size], t, side)
 		}
 		peaks, src = peaks[size:], src[size:]
+	}
+}
+
+const bandRows = 8
+
+// BandPeaks is ColumnPeaks for rows of src that start stride bytes apart, each as long as peaks.
+func BandPeaks(peaks, src []byte, rows, stride int, t dtype.Type, side Side) {
+	index, operand := side.form(t)
+	kernel, size := active().bandPeaks[denseIndex(t)][index], len(peaks)
+	need(len(src), (rows-1)*stride+size)
+	banded, whole := 0, min(size&-cacheLine, 2*maxCall)
+	for ; kernel != nil && whole > 0 && banded+bandRows <= rows; banded += bandRows {
+		kernel(&peaks[0], &src[banded*stride], whole, stride, operand)
+	}
+	for row := range rows {
+		done := 0
+		if row < banded {
+			done = whole
+			touch(nil, src[row*stride:][:done])
+		}
+		if done < size {
+			ColumnPeaks(peaks[done:], src[row*stride:][done:size], t, side)
+		}
 	}
 }
 

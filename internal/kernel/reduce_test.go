@@ -52,6 +52,25 @@ func TestPeaksMatchTwinOnEveryTail(t *testing.T) {
 	})
 }
 
+func TestBandPeaksMatchTwin(t *testing.T) {
+	eachVectorSet(t, func(t *testing.T, f *fixture) {
+		for _, format := range denseFormats {
+			f.lengths(100, func(n int) {
+				rows, stride, side, size := 1+f.IntN(20), n+f.IntN(3), sides[f.IntN(3)], format.Bits()/8
+				draw := []func() float32{f.ordinary, f.any}[f.IntN(2)]
+				src := f.place(0, denseOf(format, floats((rows-1)*stride+n, draw)))
+				want := denseOf(format, floats(n, f.Float32))
+				got := f.place(1, want)
+				BandPeaks(got, src, rows, stride*size, format, side)
+				twin(func() { BandPeaks(want, src, rows, stride*size, format, side) })
+				if !bytes.Equal(got, want) {
+					t.Fatalf("%d rows of %d %v, side %d: the twin differs", rows, n, format, side)
+				}
+			})
+		}
+	})
+}
+
 func TestBlockPeaksMatchTwin(t *testing.T) {
 	eachVectorSet(t, func(t *testing.T, f *fixture) {
 		for _, format := range denseFormats {

@@ -14,6 +14,8 @@ const (
 	// prefetched, so memory would idle meanwhile; fetching one vector in four from
 	// there took large F32 tensors from 0.70 to 0.85 of the limit on Zen 2.
 	farAhead = 16 << 10
+	// bandAhead is the prefetch distance in each of eight rows.
+	bandAhead = 512
 )
 
 // peakForm is one format with one way of preparing its elements.
@@ -33,10 +35,15 @@ func (g *generator) peakKernels() {
 				form.max = g.VPMAXSD
 			}
 			slot := fmt.Sprintf("%s[%d]", d.slot(), index)
-			g.kernel("blockPeaks"+name+d.name, "blockPeaks"+slot, "(dst *float32, src *byte, blocks, blockSize int, operand uint32)")
+			const signature = "(dst *float32, src *byte, blocks, blockSize int, operand uint32)"
+			g.kernel("blockPeaks"+name+d.name, "blockPeaks"+slot, signature)
 			g.blockPeaks(form)
+			if g.wide() && d != f32 {
+				g.kernel("halfBlockPeaks"+name+d.name, "halfBlockPeaks"+slot, signature)
+				g.halfBlockPeaks(form)
+			}
 			if d == bf16 { // as integers, F16 and BF16 sort alike
-				for _, field := range []string{"peak", "columnPeaks"} {
+				for _, field := range []string{"peak", "columnPeaks", "bandPeaks"} {
 					fmt.Fprintf(&g.slots, "s.%s%s = s.%[1]s[denseF16][%[3]d]\n", field, slot, index)
 				}
 				continue
@@ -46,6 +53,8 @@ func (g *generator) peakKernels() {
 			g.peak(form)
 			g.kernel("columnPeaks"+name, "columnPeaks"+slot, "(peaks, src *byte, size int, operand uint32)")
 			g.columnPeaks(form)
+			g.kernel("bandPeaks"+name, "bandPeaks"+slot, "(peaks, src *byte, size, stride int, operand uint32)")
+			g.bandPeaks(form)
 		}
 	}
 }
@@ -126,6 +135,37 @@ func (g *generator) columnPeaks(f peakForm) {
 	g.finish()
 }
 
+// bandPeaks is columnPeaks for eight rows, which then share one store.
+func (g *generator) bandPeaks(f peakForm) {
+	peaks, upper, size, stride := g.param("peaks"), g.param("src"), g.param("size"), g.param("stride")
+	mask, lower, stride3 := g.splatParam("operand"), g.GP64(), g.GP64()
+	g.LEAQ(mem{Base: stride, Index: stride, Scale: 2}, stride3)
+	g.LEAQ(mem{Base: upper, Index: stride, Scale: 4}, lower)
+	g.Label("loop")
+	for offset := 0; offset < cacheLine; offset += g.width {
+		halves := []vec{g.load(at(peaks, offset)), g.zero()}
+		for i, base := range []reg.Register{upper, lower} {
+			for _, row := range fourApart(base, stride, stride3) {
+				if offset == 0 {
+					g.PREFETCHT0(row.Offset(bandAhead))
+				}
+				g.raise(f, halves[i], mask, row.Offset(offset))
+			}
+		}
+		f.max(halves[1], halves[0], halves[0])
+		g.VMOVUPS(halves[0], at(peaks, offset))
+	}
+	for _, pointer := range []reg.Register{peaks, upper, lower} {
+		g.advance(pointer, cacheLine)
+	}
+	g.countDown(size, cacheLine, "loop")
+	g.finish()
+}
+
+func fourApart(base, stride, stride3 reg.Register) []mem {
+	return []mem{{Base: base}, {Base: base, Index: stride, Scale: 1}, {Base: base, Index: stride, Scale: 2}, {Base: base, Index: stride3, Scale: 1}}
+}
+
 // blockPeaks reduces a block to each of as many vectors as there are lanes,
 // and those to one vector by a transposing tree.
 func (g *generator) blockPeaks(f peakForm) {
@@ -141,10 +181,7 @@ func (g *generator) blockPeaks(f peakForm) {
 		g.MOVQ(src, bases[i])
 		g.LEAQ(mem{Base: src, Index: stride, Scale: 4}, src)
 	}
-	block := func(i int) mem {
-		return []mem{{Base: bases[i/4]}, {Base: bases[i/4], Index: stride, Scale: 1},
-			{Base: bases[i/4], Index: stride, Scale: 2}, {Base: bases[i/4], Index: stride3, Scale: 1}}[i%4]
-	}
+	block := func(i int) mem { return fourApart(bases[i/4], stride, stride3)[i%4] }
 	peaks := make([]vec, g.lanes())
 	for i := range peaks {
 		peaks[i] = g.vec()
@@ -165,7 +202,29 @@ func (g *generator) blockPeaks(f peakForm) {
 	g.countDown(left, g.width, "more")
 
 	g.Label("tree")
-	peak := g.transposingTree(peaks, f.max)
+	g.storePeaks(f, g.transposingTree(peaks, f.max), zero, dst, blocks)
+}
+
+// halfBlockPeaks is blockPeaks for two blocks in each AVX-512 vector.
+func (g *generator) halfBlockPeaks(f peakForm) {
+	dst, src, blocks := g.param("dst"), g.param("src"), g.param("blocks")
+	mask, zero := g.splatParam("operand"), g.zero()
+	order := g.load(g.table("halfBlockOrder", 16, func(i int) uint32 { return uint32(i/8*8 + i%2*4 + i%8/2) }))
+	g.Label("batch")
+	pairs := make([]vec, g.lanes()/2)
+	for i := range pairs {
+		pairs[i] = g.vec()
+		g.prefetchFar(i, at(src, i*g.width))
+		f.prepare(at(src, i*g.width), mask, pairs[i])
+	}
+	g.advance(src, len(pairs)*g.width)
+	peak := g.transposingTree(pairs, f.max)
+	g.VPERMD(peak, order, peak)
+	g.storePeaks(f, peak, zero, dst, blocks)
+}
+
+// storePeaks ends a batch of blocks, and the kernel.
+func (g *generator) storePeaks(f peakForm, peak, zero vec, dst, blocks reg.Register) {
 	f.max(zero, peak, peak)
 	if f.size == 2 {
 		g.foldHalves(peak)
