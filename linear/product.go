@@ -16,12 +16,12 @@ const (
 	slabRows = 1024
 	// taskRows is the most rows in a task, which all share one decoding.
 	taskRows = 256
+	// passBytes of activations stay in the second-level cache while the weights pass by.
+	passBytes = 256 << 10
 	// taskBytes of weights stay in the second-level cache while the rows pass over them.
 	taskBytes = 128 << 10
 	// singleRowBytes bounds a call of assembly, which nothing can preempt, to 100 µs or so.
 	singleRowBytes = 1 << 20
-	// decodedBytes is how much of a panel is expanded at a time.
-	decodedBytes = 128 << 10
 	// bytesPerThread is the least work, in bytes of weights times rows, that pays
 	// for the microsecond it takes to hand some to a polling thread.
 	bytesPerThread = 128 << 10
@@ -40,7 +40,8 @@ type product struct {
 
 	turn                 uint64 // counts the slabs, through all calls
 	first, rows          int    // of the slab
-	rowTasks, taskPanels int
+	rowTasks, panelTasks int
+	taskPanels           int
 	workers              []*worker
 	activations
 	shared slab
@@ -48,7 +49,7 @@ type product struct {
 
 // worker is one thread's memory.
 type worker struct {
-	tile          matmul.Tile
+	tiles         [decodedPanels]matmul.Tile
 	sums, decoded []byte
 	row, halves   []byte // one row of activations as F32, and as BF16
 	own           slab
@@ -123,23 +124,33 @@ func (p *product) run(threads int) {
 			p.shared.reserve(w, p.operand, p.rows)
 			parallel.Run((*preparation)(p), shapes.CeilDiv(p.rows, rowsPerPreparation), threads)
 		}
-		p.rowTasks, p.taskPanels = shapes.CeilDiv(p.rows, taskRows), max(p.panelsPerTask(threads), 1)
-		parallel.Run(p, p.rowTasks*shapes.CeilDiv(w.panels, p.taskPanels), threads)
+		p.rowTasks = shapes.CeilDiv(p.rows, p.rowsPerTask())
+		p.taskPanels = max(p.panelsPerTask(threads), 1)
+		p.panelTasks = shapes.CeilDiv(w.panels, p.taskPanels)
+		parallel.Run(p, p.rowTasks*p.panelTasks, threads)
 	}
 }
 
+func (p *product) rowsPerTask() int {
+	const least = 48 // over which a fetch of the weights is spread
+	if p.decode || p.rows <= least {
+		return taskRows
+	}
+	return min(max(passBytes/p.shared.stride, least), taskRows)
+}
+
 func (p *product) panelsPerTask(threads int) int {
-	size := taskBytes
+	panels := taskBytes / p.w.panelBytes()
 	switch {
 	case p.decode:
-		return 1
+		panels = decodedPanels
 	case p.rows == 1:
-		size = singleRowBytes
+		panels = singleRowBytes / p.w.panelBytes()
 	}
 	if threads == 1 {
-		return size / p.w.panelBytes()
+		return panels
 	}
-	return min(size/p.w.panelBytes(), p.w.panels/(threads*tasksPerThread))
+	return min(panels, p.rowTasks*p.w.panels/(threads*tasksPerThread))
 }
 
 func (p *product) chooseKernel(rows int) {
@@ -166,14 +177,16 @@ func (p *product) chooseKernel(rows int) {
 // Do computes a block of the result.
 func (p *product) Do(index, task int) {
 	worker := p.workers[index]
-	panel := task / p.rowTasks * p.taskPanels
-	first, end := share(task%p.rowTasks, p.rowTasks, p.rows)
+	panel := task % p.panelTasks * p.taskPanels
+	first, end := share(task/p.panelTasks, p.rowTasks, p.rows)
 	if p.decode {
 		p.decodeAndMultiply(worker, panel, first, end-first)
 	} else {
 		p.multiplyPacked(worker, panel, first, end-first)
 	}
-	worker.tile.Codes, worker.tile.Headers = nil, nil // the pool must not keep a layer alive
+	for i := range worker.tiles { // the pool must not keep a layer alive
+		worker.tiles[i].Codes, worker.tiles[i].Headers = nil, nil
+	}
 }
 
 // share returns part i of total, cut into count nearly equal parts.
@@ -185,7 +198,7 @@ func share(i, count, total int) (first, end int) {
 }
 
 func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
-	w, x, t := p.w, p.slabFor(worker), &worker.tile
+	w, x, t := p.w, p.slabFor(worker), &worker.tiles[0]
 	w.locate(t, panel, 0)
 	t.Panels, t.Groups, t.Cols = min(p.taskPanels, w.panels-panel), w.groups, w.groupCols
 	t.Fresh, t.OutStride = true, t.Panels*panelRows
@@ -197,36 +210,6 @@ func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
 		p.kernel.Run(t, end-top)
 		p.finish(t.Out, t.OutStride, first+top, end-top, panel)
 	}
-}
-
-func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
-	w, x, t, dense := p.w, p.slabFor(worker), &worker.tile, p.operand.Dense()
-	worker.decoded = resizeAligned(worker.decoded, decodedBytes)
-	sums := worker.reserveSums(rows * panelRows)
-	tiles, room := shapes.CeilDiv(rows, p.kernel.MaxRows()), decodedBytes/dense.Bytes(1)
-	t.Panels, t.OutStride = 1, panelRows
-	// Each turn takes several whole groups, or a part of one.
-	for col := 0; col < w.paddedCols(); col += t.Groups * t.Cols {
-		group, within := col/w.groupCols, col%w.groupCols
-		w.locate(t, panel, group)
-		t.Groups, t.Cols = max(min(room/w.groupCols, w.groups-group), 1), min(room, w.groupCols-within)
-		t.Codes, t.X = t.Codes[t.Codec.Bytes(within):], worker.decoded
-		matmul.Decode(t, p.operand)
-		if w.fine != nil {
-			w.fine.apply(floatsOf(worker.decoded)[:t.Groups*t.Cols*panelRows], w, panel*panelRows, col)
-		}
-		if t.Header == matmul.NoScales {
-			t.Groups, t.Cols = 1, t.Groups*t.Cols
-		}
-		t.Codec, t.Codes, t.CodeStride, t.Fresh = dense, worker.decoded, dense.Bytes(t.Cols), col == 0
-		for i := range tiles {
-			top, end := share(i, tiles, rows)
-			x.point(t, first+top, col*p.operand.Bytes())
-			t.Out = sums[top*panelRows:]
-			p.kernel.Run(t, end-top)
-		}
-	}
-	p.finish(sums, panelRows, first, rows, panel)
 }
 
 func (w *worker) reserveSums(count int) []float32 {
