@@ -27,7 +27,7 @@ func TestCallsDoNotAllocate(t *testing.T) {
 					"fp8":   func() { check(layer.ForwardQuantizedInto(y, floats)) },
 				}
 				if recipe == quant.MXFP8() {
-					step, dx, dw := linear.Step{Recipe: recipe}, x.Clone(), w.Clone()
+					step, dx, dw := linear.TrainingStep{Recipe: recipe}, x.Clone(), w.Clone()
 					calls["step"] = func() { check(step.Forward(y, x, w)); check(step.Backward(dx, dw, y)) }
 				}
 				for name, call := range calls {

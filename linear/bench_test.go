@@ -39,7 +39,7 @@ func BenchmarkStep(b *testing.B) {
 	const m, n, k = 256, 1024, 1024
 	for _, recipe := range []quant.Recipe{quant.FP8(), quant.MXFP8()} {
 		b.Run(recipe.String(), func(b *testing.B) {
-			rng, step := seeded(1), linear.Step{Recipe: recipe, Threads: 1}
+			rng, step := seeded(1), linear.TrainingStep{Recipe: recipe, Threads: 1}
 			x, w, y := gaussian(rng, dtype.F32, m, k), gaussian(rng, dtype.F32, n, k), gaussian(rng, dtype.F32, m, n)
 			dx, dw := x.Clone(), w.Clone()
 			for b.Loop() {

@@ -27,7 +27,7 @@ func TestLayersOfEveryQuantizedCheckpoint(t *testing.T) {
 			}
 			layer, values := must(linear.New(w)), dequantized(w)
 			check(model.Close())
-			_, k := layer.Shape()
+			k := layer.Inputs()
 			ref := reference{x: gaussian(seeded(1), dtype.F32, 2, k), w: values, rounding: layer.Rounding(), recipe: w.Recipe()}
 			if err := ref.violation(must(layer.Forward(ref.x))); err != nil {
 				t.Errorf("%v: %v", layer, err)

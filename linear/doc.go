@@ -11,7 +11,7 @@
 // in 32 bits, and y = (float32(sum)*rowScale)*columnScale + bias is rounded once
 // more to the output's format.
 //
-// A [Step] is the forward and backward pass of one layer in FP8 training.
+// A [TrainingStep] is the forward and backward pass of one layer in FP8 training.
 //
 // Activations and results are F32, F16 or BF16. No result depends on the number
 // of threads. The methods that take a destination do not allocate in steady

@@ -42,7 +42,7 @@ func Example_checkpoint() {
 	defer model.Close()
 	layer := must(linear.New(must(model.Quantized(name))))
 
-	n, k := layer.Shape()
+	n, k := layer.Outputs(), layer.Inputs()
 	x := make([]float32, k)
 	for i := range x {
 		x[i] = float32(math.Sin(float64(i)))
@@ -101,12 +101,12 @@ func ExamplePackTernary() {
 	// Output: [76.5 -248] [76.5 -248]
 }
 
-func ExampleStep() {
+func ExampleTrainingStep() {
 	x, w := must(tensor.Of([]float32{1, 2}, 1, 2)), must(tensor.Of([]float32{3, 4, 5, 6}, 2, 2))
 	y, dy := must(tensor.New(dtype.F32, 1, 2)), must(tensor.Of([]float32{1, -1}, 1, 2))
 	dx, dw := must(tensor.New(dtype.F32, 1, 2)), must(tensor.New(dtype.F32, 2, 2))
 
-	step := linear.Step{Recipe: quant.MXFP8()}
+	step := linear.TrainingStep{Recipe: quant.MXFP8()}
 	if err := step.Forward(y, x, w); err != nil {
 		log.Fatal(err)
 	}

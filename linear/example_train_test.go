@@ -12,12 +12,12 @@ import (
 
 // A network of two layers learns a function, with every product in MXFP8.
 func Example_training() {
-	first, last := train(&linear.Step{Recipe: quant.MXFP8()}, &linear.Step{Recipe: quant.MXFP8()})
+	first, last := train(&linear.TrainingStep{Recipe: quant.MXFP8()}, &linear.TrainingStep{Recipe: quant.MXFP8()})
 	fmt.Println("the loss fell tenfold:", last < first/10)
 	// Output: the loss fell tenfold: true
 }
 
-// stepper is a *linear.Step, or anything to compare it with.
+// stepper is a *linear.TrainingStep, or anything to compare it with.
 type stepper interface {
 	Forward(y, x, w *tensor.Dense) error
 	Backward(dx, dw, dy *tensor.Dense) error

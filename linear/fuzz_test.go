@@ -109,7 +109,7 @@ func FuzzArguments(f *testing.F) {
 		_, _ = layer.Forward(x)
 		_, _ = layer.ForwardQuantized(codes)
 		_, _ = layer.ForwardInto(y, x), layer.ForwardQuantizedInto(y, codes)
-		step := linear.Step{Recipe: recipe}
+		step := linear.TrainingStep{Recipe: recipe}
 		if step.Forward(y, x, w) == nil {
 			check(step.Backward(x, w, y))
 		}

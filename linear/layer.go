@@ -91,8 +91,11 @@ func (l *Layer) build(src *source, shape []int, options []Option) error {
 	return nil
 }
 
-// Shape returns N, the number of outputs, and K, the number of inputs.
-func (l *Layer) Shape() (n, k int) { return l.weights.rows, l.weights.cols }
+// Outputs returns N, the number of rows of the weights.
+func (l *Layer) Outputs() int { return l.weights.rows }
+
+// Inputs returns K, the number of their columns.
+func (l *Layer) Inputs() int { return l.weights.cols }
 
 // Rounding returns what the layer does to activations.
 func (l *Layer) Rounding() Rounding { return l.rounding }

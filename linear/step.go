@@ -10,16 +10,16 @@ import (
 	"github.com/lowbit-go/lowbit/tensor"
 )
 
-// Step is the forward and backward pass of one layer in FP8 or MXFP8 training.
+// TrainingStep is the forward and backward pass of one layer in FP8 or MXFP8 training.
 // The caller keeps the weights in full precision and updates them.
 //
 // Each of the three products quantizes both operands in blocks along the axis
 // that it sums over, so the gradients use the column-wise copies. Gradients pass
 // straight through the rounding.
 //
-// A Step keeps what Backward needs from the last Forward, and reuses its memory.
+// A TrainingStep keeps what Backward needs from the last Forward, and reuses its memory.
 // Give each layer its own, and do not copy one or use it from two goroutines.
-type Step struct {
+type TrainingStep struct {
 	// Recipe quantizes the input and the weights. Its elements are 8-bit floats.
 	Recipe quant.Recipe
 	// GradientRecipe quantizes the gradient of the output, often to E5M2 for its
@@ -36,7 +36,7 @@ type Step struct {
 
 // Forward stores x·wᵀ in y. x has the shape [..., K] and w [N, K]. As a matrix,
 // y has x's rows and N columns.
-func (s *Step) Forward(y, x, w *tensor.Dense) error {
+func (s *TrainingStep) Forward(y, x, w *tensor.Dense) error {
 	if s == nil || y == nil || x == nil || w == nil {
 		return errNil
 	}
@@ -62,7 +62,7 @@ func (s *Step) Forward(y, x, w *tensor.Dense) error {
 
 // Backward takes dy, the gradient of the last Forward's y, and stores dy·w in dx
 // and dyᵀ·x in dw. They have the shapes of x and w; either may be nil to skip it.
-func (s *Step) Backward(dx, dw, dy *tensor.Dense) error {
+func (s *TrainingStep) Backward(dx, dw, dy *tensor.Dense) error {
 	if s == nil || dy == nil {
 		return errNil
 	}
@@ -79,13 +79,13 @@ func (s *Step) Backward(dx, dw, dy *tensor.Dense) error {
 	return err
 }
 
-func (s *Step) check() error {
+func (s *TrainingStep) check() error {
 	if s.Recipe == (quant.Recipe{}) {
-		return errors.New("linear: the Step has no Recipe, need one such as quant.FP8() or quant.MXFP8()")
+		return errors.New("linear: the TrainingStep has no Recipe, need one such as quant.FP8() or quant.MXFP8()")
 	}
 	for _, r := range [...]quant.Recipe{s.Recipe, cmp.Or(s.GradientRecipe, s.Recipe)} {
 		if e := r.Element(); e.Bits() != 8 || e == dtype.Int8 {
-			return fmt.Errorf("linear: the Step has the recipe %v, need one with 8-bit float elements", r)
+			return fmt.Errorf("linear: the TrainingStep has the recipe %v, need one with 8-bit float elements", r)
 		}
 	}
 	if err := checkThreads(s.Threads); err != nil {
@@ -94,7 +94,7 @@ func (s *Step) check() error {
 	return nil
 }
 
-func (s *Step) checkGradients(dx, dw, dy *tensor.Dense) error {
+func (s *TrainingStep) checkGradients(dx, dw, dy *tensor.Dense) error {
 	if !s.saved {
 		return errors.New("linear: Backward needs a Forward that succeeded")
 	}
@@ -118,12 +118,12 @@ func (s *Step) checkGradients(dx, dw, dy *tensor.Dense) error {
 	return nil
 }
 
-func (s *Step) quantize(dst *quant.Tensor, x *tensor.Dense, r quant.Recipe) error {
+func (s *TrainingStep) quantize(dst *quant.Tensor, x *tensor.Dense, r quant.Recipe) error {
 	return quant.Quantizer{Recipe: r, Usage: quant.Rowwise | quant.Columnwise, Threads: s.Threads}.QuantizeInto(dst, x)
 }
 
 // multiply stores a·bᵀ in dst.
-func (s *Step) multiply(dst *tensor.Dense, a, b source) error {
+func (s *TrainingStep) multiply(dst *tensor.Dense, a, b source) error {
 	if err := s.packer.pack(&s.packed, &b, s.Threads); err != nil {
 		return fmt.Errorf("linear: %w", err)
 	}

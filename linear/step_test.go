@@ -23,8 +23,8 @@ func transposed(x *tensor.Dense) *tensor.Dense {
 func TestGradientsComeFromTheColumnwiseCopies(t *testing.T) {
 	isatest.Each(t, func(t *testing.T) {
 		for _, recipe := range []quant.Recipe{quant.FP8(), quant.FP8Tensor(), quant.FP8Block(), quant.MXFP8(), preset("te_block"), preset("fp8", inBlocks(2, 5))} {
-			step := linear.Step{Recipe: recipe, GradientRecipe: must(recipe.With(quant.WithElement(dtype.E5M2)))}
-			// One Step takes all sizes, so that stale memory would show.
+			step := linear.TrainingStep{Recipe: recipe, GradientRecipe: must(recipe.With(quant.WithElement(dtype.E5M2)))}
+			// One TrainingStep takes all sizes, so that stale memory would show.
 			for _, size := range [][3]int{{34, 133, 70}, {3, 2, 5}, {0, 2, 5}} {
 				m, n, k := size[0], size[1], size[2]
 				rng := seeded(1)
@@ -51,7 +51,7 @@ func TestGradientsComeFromTheColumnwiseCopies(t *testing.T) {
 	})
 }
 
-// exactStep is a Step in full precision.
+// exactStep is a TrainingStep in full precision.
 type exactStep struct{ x, w *tensor.Dense }
 
 func exactProduct(dst, a, b *tensor.Dense) {
@@ -84,7 +84,7 @@ func TestTrainingEndsNearFullPrecision(t *testing.T) {
 		t.Fatalf("in f32 the loss only fell from %v to %v", start, exact)
 	}
 	for _, recipe := range []quant.Recipe{quant.FP8(), quant.MXFP8()} {
-		_, loss := train(&linear.Step{Recipe: recipe}, &linear.Step{Recipe: recipe})
+		_, loss := train(&linear.TrainingStep{Recipe: recipe}, &linear.TrainingStep{Recipe: recipe})
 		t.Logf("the loss falls from %.4f to %.4f with %v, and to %.4f in f32", start, loss, recipe, exact)
 		if !(math.Abs(loss/exact-1) < 0.1) {
 			t.Errorf("%v ends at a loss of %v, f32 at %v", recipe, loss, exact)
@@ -95,12 +95,12 @@ func TestTrainingEndsNearFullPrecision(t *testing.T) {
 func TestStepRefusesBadArguments(t *testing.T) {
 	ones := func(shape ...int) *tensor.Dense { return filled(dtype.F32, 1, shape...) }
 	y, x, w, square := ones(2, 3), ones(2, 4), ones(3, 4), ones(2, 2)
-	wantError(t, new(linear.Step).Forward(y, x, w), "no Recipe")
-	wantError(t, (&linear.Step{Recipe: quant.Int8()}).Forward(y, x, w), "8-bit float")
-	wantError(t, (&linear.Step{Recipe: quant.FP8(), GradientRecipe: quant.MXFP4()}).Forward(y, x, w), "mxfp4")
-	wantError(t, (&linear.Step{Recipe: quant.FP8(), Threads: -2}).Forward(y, x, w), "thread count is -2")
+	wantError(t, new(linear.TrainingStep).Forward(y, x, w), "no Recipe")
+	wantError(t, (&linear.TrainingStep{Recipe: quant.Int8()}).Forward(y, x, w), "8-bit float")
+	wantError(t, (&linear.TrainingStep{Recipe: quant.FP8(), GradientRecipe: quant.MXFP4()}).Forward(y, x, w), "mxfp4")
+	wantError(t, (&linear.TrainingStep{Recipe: quant.FP8(), Threads: -2}).Forward(y, x, w), "thread count is -2")
 
-	step := linear.Step{Recipe: quant.FP8()}
+	step := linear.TrainingStep{Recipe: quant.FP8()}
 	wantError(t, step.Backward(x, w, y), "needs a Forward")
 	wantError(t, step.Forward(y, nil, w), "nil")
 	wantError(t, step.Forward(y, x, ones(3, 5)), "w is f32[3 5]", "[N 4]")

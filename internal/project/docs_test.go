@@ -1,6 +1,7 @@
 package project
 
 import (
+	"cmp"
 	"os"
 	"path"
 	"path/filepath"
@@ -9,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/lowbit-go/lowbit/internal/hub/hubtest"
 	"github.com/lowbit-go/lowbit/quant"
 )
 
@@ -49,25 +51,29 @@ func TestGoSnippetsComeFromExamples(t *testing.T) {
 	}
 }
 
-// Blocks marked "sh manual" need the network, Python, a GPU or many minutes, so
-// only their syntax is checked. Lines that .ci/run has are left to it.
+// Blocks marked "sh hub" get the tiny model from a local server. Those marked "sh manual"
+// need Python, a GPU or many minutes: they run for the pages that LOWBIT_MANUAL matches,
+// and are otherwise only parsed. Lines that .ci/run has are left to it.
 func TestShellSnippetsRun(t *testing.T) {
 	needTools(t)
 	dir, bin := clone(t), t.TempDir()
-	env := []string{"GOBIN=" + bin, "PATH=" + bin + string(os.PathListSeparator) + os.Getenv("PATH"), "HF_HUB_OFFLINE=1"}
+	env := []string{"GOBIN=" + bin, "PATH=" + bin + string(os.PathListSeparator) + os.Getenv("PATH")}
+	offline := append(slices.Clone(env), "HF_HUB_OFFLINE=1")
+	localHub := append(slices.Clone(env), "HF_ENDPOINT="+serveTinyModel(t), "HF_HUB_CACHE="+t.TempDir(),
+		"HF_HUB_OFFLINE=0", "TRANSFORMERS_OFFLINE=0", "HF_HUB_DISABLE_IMPLICIT_TOKEN=1")
+	manual, err := regexp.Compile(cmp.Or(os.Getenv("LOWBIT_MANUAL"), "^$"))
+	check(t, err)
 	run(t, dir, env, "go", "install", "./cmd/lowbit")
-	ci := strings.Split(strings.ReplaceAll(read(t, ".ci/run"), "\t", ""), "\n")
 	for _, page := range pages(t) {
-		var script []string
-		for _, line := range strings.Split(strings.Join(blocks(t, page, "sh"), ""), "\n") {
-			if command, _, _ := strings.Cut(line, "  #"); !slices.Contains(ci, strings.TrimSpace(command)) {
-				script = append(script, line)
-			}
-		}
 		before, err := os.ReadDir(dir)
 		check(t, err)
-		run(t, dir, env, "bash", "-euo", "pipefail", "-c", strings.Join(script, "\n"))
-		run(t, dir, env, "bash", "-n", "-c", strings.Join(blocks(t, page, "sh manual"), ""))
+		run(t, dir, offline, "bash", "-euo", "pipefail", "-c", script(t, page, "sh"))
+		run(t, dir, localHub, "bash", "-euo", "pipefail", "-c", strings.ReplaceAll(script(t, page, "sh hub"), realModel, hubtest.Repo))
+		if manual.MatchString(page) {
+			t.Log(run(t, dir, env, "bash", "-euo", "pipefail", "-c", script(t, page, "sh manual")))
+		} else {
+			run(t, dir, env, "bash", "-n", "-c", script(t, page, "sh manual"))
+		}
 
 		after, err := os.ReadDir(dir) // each page must work by itself
 		check(t, err)
@@ -77,6 +83,28 @@ func TestShellSnippetsRun(t *testing.T) {
 			}
 		}
 	}
+}
+
+const realModel = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+func serveTinyModel(t *testing.T) (url string) {
+	const model = "testdata/checkpoints/bf16/"
+	served := map[string][]byte{}
+	for _, name := range files(t) {
+		if base, ok := strings.CutPrefix(name, model); ok {
+			served[base] = []byte(read(t, name))
+		}
+	}
+	return hubtest.New(t, served).URL
+}
+
+// script joins a page's blocks of one kind, without the commands of CI.
+func script(t *testing.T, page, info string) string {
+	ci := append(strings.Split(strings.ReplaceAll(read(t, ".ci/run"), "\t", ""), "\n"), ".ci/run")
+	return strings.Join(slices.DeleteFunc(strings.Split(strings.Join(blocks(t, page, info), ""), "\n"), func(line string) bool {
+		command, _, _ := strings.Cut(line, "  #")
+		return slices.Contains(ci, strings.TrimSpace(command))
+	}), "\n")
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"github.com/lowbit-go/lowbit/dtype"
 	"github.com/lowbit-go/lowbit/linear"
 	"github.com/lowbit-go/lowbit/quant"
+	"github.com/lowbit-go/lowbit/safetensors"
 	"github.com/lowbit-go/lowbit/tensor"
 )
 
@@ -17,7 +18,8 @@ var zeroValues = []any{
 	new(dtype.Type), new(tensor.Dense),
 	new(quant.Tensor), new(quant.Recipe), new(quant.Quantizer), new(quant.Delayed), new(quant.Usage),
 	new(cuda.Device), new(cuda.Stream), new(cuda.Buffer), new(cuda.Pinned), new(cuda.Dense), new(cuda.Tensor), new(cuda.Delayed), new(cuda.Offload),
-	new(linear.Layer), new(linear.Step), new(checkpoint.Model),
+	new(linear.Layer), new(linear.TrainingStep), new(linear.Rounding), new(checkpoint.Model), new(checkpoint.Plan),
+	new(safetensors.File), new(safetensors.Header), new(safetensors.Writer),
 }
 
 // No method may panic on a zero value, nor on a nil pointer if it can return an error instead.
