@@ -15,11 +15,11 @@ import (
 	"time"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/plan"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stage"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stream"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/safetensors"
 )
 

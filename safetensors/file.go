@@ -26,6 +26,8 @@ type File struct {
 	mapped []byte
 }
 
+var errNoFile = failure("", errors.New("got a nil File"))
+
 // Open opens a file for streaming. If the file is cut short while it is open,
 // reads return an error.
 func Open(path string) (*File, error) {
@@ -106,6 +108,9 @@ func (f *File) Size() int64 { return f.header.size }
 // Tensor returns the named tensor: a view if the file is mapped, else a copy.
 // If there is no such tensor the error matches fs.ErrNotExist.
 func (f *File) Tensor(name string) (*tensor.Dense, error) {
+	if f == nil {
+		return nil, errNoFile
+	}
 	i, err := f.header.find(name)
 	if err != nil {
 		return nil, failure(f.path, err)
@@ -137,6 +142,9 @@ func (f *File) load(info *Info) (*tensor.Dense, error) {
 // ReadAt fills dst with bytes of the named tensor, from offset bytes into it.
 // It does not allocate.
 func (f *File) ReadAt(name string, dst []byte, offset int64) error {
+	if f == nil {
+		return errNoFile
+	}
 	i, err := f.header.findRange(name, offset, len(dst))
 	if err != nil {
 		return failure(f.path, err)
@@ -153,6 +161,9 @@ func (f *File) ReadAt(name string, dst []byte, offset int64) error {
 // Close releases the file. Tensors, Lookup, Metadata and Size still work.
 // Further calls do nothing.
 func (f *File) Close() error {
+	if f == nil {
+		return errNoFile
+	}
 	f.mutex.Lock()
 	defer f.mutex.Unlock()
 	var err error

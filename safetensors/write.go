@@ -19,6 +19,8 @@ type Writer struct {
 	written []atomic.Int64 // bytes of each tensor
 }
 
+var errNoWriter = failure("", errors.New("got a Writer that is not from NewWriter"))
+
 // NewWriter writes a header from NewHeader to the start of dst, which should be
 // empty, and returns a Writer for the data.
 func NewWriter(dst io.WriterAt, header *Header) (*Writer, error) {
@@ -34,6 +36,9 @@ func NewWriter(dst io.WriterAt, header *Header) (*Writer, error) {
 // WriteAt stores data offset bytes into the named tensor. Each byte of each
 // tensor must be written once. It does not allocate.
 func (w *Writer) WriteAt(name string, data []byte, offset int64) error {
+	if w == nil || w.header == nil {
+		return errNoWriter
+	}
 	i, err := w.header.findRange(name, offset, len(data))
 	if err != nil {
 		return failure("", err)
@@ -48,6 +53,9 @@ func (w *Writer) WriteAt(name string, data []byte, offset int64) error {
 // Finish returns an error unless each tensor was given as many bytes as it holds.
 // It does not close the destination.
 func (w *Writer) Finish() error {
+	if w == nil || w.header == nil {
+		return errNoWriter
+	}
 	for i, t := range w.header.tensors {
 		if written := w.written[i].Load(); written != t.Size {
 			return failure("", fmt.Errorf("tensor %s was given %d bytes, need %d", quote(t.Name), written, t.Size))

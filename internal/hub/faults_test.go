@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/lowbit-go/lowbit/internal/hub/hubtest"
+	"github.com/lowbit-go/lowbit/internal/shardindex"
 )
 
 const always = 1 << 30
@@ -212,7 +213,7 @@ func TestRefusesNamesOutsideTheFolder(t *testing.T) {
 
 func TestRefusesAHugeIndexUnread(t *testing.T) {
 	folder := t.TempDir()
-	check(t, errors.Join(os.WriteFile(filepath.Join(folder, index), nil, 0o666), os.Truncate(filepath.Join(folder, index), maxIndexBytes+1)))
+	check(t, errors.Join(os.WriteFile(filepath.Join(folder, index), nil, 0o666), os.Truncate(filepath.Join(folder, index), shardindex.MaxBytes+1)))
 	if _, err := withShards(folder, []string{index}, nil); err == nil || !strings.Contains(err.Error(), "above the limit") {
 		t.Errorf("got %v", err)
 	}

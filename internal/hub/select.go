@@ -1,23 +1,21 @@
 package hub
 
 import (
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/lowbit-go/lowbit/internal/shardindex"
 )
 
 const (
 	weightsSuffix = ".safetensors"
 	indexSuffix   = weightsSuffix + ".index.json"
-	maxIndexBytes = 128 << 20 // as in package checkpoint
 )
 
 var (
@@ -94,26 +92,12 @@ func withShards(folder string, weights []string, exists func(name string) bool) 
 		if all[name] = true; !strings.HasSuffix(name, indexSuffix) {
 			continue
 		}
-		file := filepath.Join(folder, name)
-		if stat, err := os.Stat(file); err == nil && stat.Size() > maxIndexBytes {
-			return nil, fmt.Errorf("%s: its %d bytes are above the limit of %d", name, stat.Size(), maxIndexBytes)
-		}
-		text, err := os.ReadFile(file)
+		index, err := shardindex.Read(filepath.Join(folder, name))
 		if err != nil {
-			return nil, err
-		}
-		var index struct {
-			WeightMap map[string]string `json:"weight_map"`
-		}
-		if err := json.Unmarshal(bytes.TrimPrefix(text, []byte("\ufeff")), &index); err != nil {
 			return nil, fmt.Errorf("%s: %w", name, err)
 		}
-		for _, shard := range index.WeightMap {
-			shard = path.Clean(shard)
+		for _, shard := range index.Shards {
 			switch {
-			case all[shard]:
-			case !staysInside(shard):
-				return nil, fmt.Errorf("%s names %.200q, which is outside the model's folder", name, shard)
 			case exists(shard):
 				all[shard] = true
 			case len(weights) == 1:

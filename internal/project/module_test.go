@@ -11,8 +11,8 @@ import (
 // layers lists the packages from the bottom up. A package, with those below its
 // folder, may import only earlier layers and itself.
 var layers = [][]string{
-	{"dtype", "internal/shapes", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock"},
-	{"internal/recipe", "internal/kernel"},
+	{"dtype", "internal/shapes", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock", "internal/jsondoc"},
+	{"internal/recipe", "internal/kernel", "internal/shardindex"},
 	{"internal/engine"},
 	{"tensor"},
 	{"safetensors", "moe"},

@@ -1,6 +1,7 @@
 package project
 
 import (
+	"context"
 	"reflect"
 	"testing"
 
@@ -51,6 +52,9 @@ func panicOf(method reflect.Method, receiver reflect.Value, nilPointers bool) (c
 		argument := reflect.Zero(method.Type.In(i))
 		if argument.Kind() == reflect.Pointer && !nilPointers {
 			argument = reflect.New(argument.Type().Elem())
+		}
+		if argument.Type() == reflect.TypeFor[context.Context]() { // which Go forbids to be nil
+			argument = reflect.ValueOf(context.Background())
 		}
 		arguments = append(arguments, argument)
 	}

@@ -11,11 +11,11 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/internal/shardindex"
 )
 
 // findShards decides which files hold the model, in the order that loaders look.
-func (f *Folder) findShards() (names []string, _ *index, err error) {
+func (f *Folder) findShards() (names []string, _ *shardindex.Index, err error) {
 	entries, err := os.ReadDir(f.Path)
 	if err != nil {
 		return nil, nil, err
@@ -56,10 +56,10 @@ func (f *Folder) findShards() (names []string, _ *index, err error) {
 
 // chooseBetween settles a folder with both one file and an index, which is
 // what saving a model twice to one place leaves behind.
-func (f *Folder) chooseBetween(single string) ([]string, *index, error) {
+func (f *Folder) chooseBetween(single string) ([]string, *shardindex.Index, error) {
 	names, parsed, err := f.readIndex(single + indexSuffix)
 	if err == nil && slices.Contains(names, single) {
-		return names, parsed, nil
+		return parsed.Shards, parsed, nil
 	}
 	complete := err == nil && !slices.ContainsFunc(names, func(name string) bool {
 		_, err := os.Stat(filepath.Join(f.Path, name))
@@ -74,22 +74,18 @@ func (f *Folder) chooseBetween(single string) ([]string, *index, error) {
 	return []string{single}, nil, nil
 }
 
-func (f *Folder) readIndex(name string) ([]string, *index, error) {
+func (f *Folder) readIndex(name string) ([]string, *shardindex.Index, error) {
 	path := filepath.Join(f.Path, name)
-	data, err := jsondoc.ReadFile(path, indexLimits)
+	parsed, err := shardindex.Read(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, explainMissing(path, err)
 	}
 	if err != nil {
 		return nil, nil, fmt.Errorf("%s: %w", path, err)
 	}
-	parsed, names, err := parseIndex(data)
-	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w", path, err)
-	}
 	f.Index = name
 	f.IndexMetadata = parsed.Child("metadata").Clone() // loaders need none of it
-	return names, parsed, nil
+	return parsed.Shards, parsed, nil
 }
 
 var numbered = regexp.MustCompile(`^(.+)-\d+-of-(\d+)\.safetensors$`)

@@ -12,8 +12,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/internal/shardindex"
 	"github.com/lowbit-go/lowbit/safetensors"
 )
 
@@ -192,7 +193,7 @@ func (f *Folder) readConfig(path string) (config *jsondoc.Object, err error) {
 
 // openShards opens the named files. A tensor that several hold is taken from
 // the one that the index, if any, names.
-func (f *Folder) openShards(dir string, names []string, index *index) error {
+func (f *Folder) openShards(dir string, names []string, index *shardindex.Index) error {
 	var shards []Shard
 	for _, name := range names {
 		shard := Shard{Name: name, Path: filepath.Join(dir, filepath.FromSlash(name))}
@@ -205,7 +206,7 @@ func (f *Folder) openShards(dir string, names []string, index *index) error {
 	if len(shards) > 1 && countTensors(shards) > MaxTensors {
 		return f.errTooMany()
 	}
-	weightMap := index.weightMap()
+	weightMap := index.WeightMap()
 	f.byName = make(map[string]*weight.Tensor, len(weightMap))
 	for i, shard := range shards {
 		var err error

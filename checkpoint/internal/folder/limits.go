@@ -6,24 +6,22 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
+	"github.com/lowbit-go/lowbit/internal/shardindex"
 )
 
 const (
 	// MaxTensors is the most that a model may have, in all its shards.
-	MaxTensors = 1_000_000
+	MaxTensors = shardindex.MaxTensors
 	// maxNameParts bounds matching, which tries every run of a name's parts.
 	maxNameParts = 64
 	// maxFiles and maxDepth bound the walk of a folder, and end loops of links.
-	maxFiles = 20_000
+	maxFiles = shardindex.MaxShards
 	maxDepth = 8
 )
 
-var (
-	// ConfigLimits leaves room for a skip list that names every expert.
-	ConfigLimits = jsondoc.Limits{Bytes: 32 << 20, Values: 500_000, Members: 500_000}
-	indexLimits  = jsondoc.Limits{Bytes: 128 << 20, Values: MaxTensors + 100, Members: MaxTensors}
-)
+// ConfigLimits leaves room for a skip list that names every expert.
+var ConfigLimits = jsondoc.Limits{Bytes: 32 << 20, Values: 500_000, Members: 500_000}
 
 func (f *Folder) errTooMany() error {
 	return fmt.Errorf("%s has more tensors than the limit of %d", f.Path, MaxTensors)

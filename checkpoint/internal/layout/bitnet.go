@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/internal/recipe"
 )
 

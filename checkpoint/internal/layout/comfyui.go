@@ -6,10 +6,10 @@ import (
 	"strings"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 )
 
 const (

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/internal/recipe"
 	"github.com/lowbit-go/lowbit/internal/shapes"
 )

@@ -10,10 +10,10 @@ import (
 	"strings"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 )
 
 // Model is a checkpoint with each quantized weight joined to its companions.

@@ -9,11 +9,11 @@ import (
 	"strings"
 
 	"github.com/lowbit-go/lowbit/checkpoint/internal/folder"
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/layout"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/role"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stream"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/weight"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/safetensors"
 )
 

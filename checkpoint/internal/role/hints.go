@@ -3,8 +3,8 @@ package role
 import (
 	"cmp"
 
-	"github.com/lowbit-go/lowbit/checkpoint/internal/jsondoc"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/jsondoc"
 )
 
 // Hints is what a config says about a model. Anything may be missing.

@@ -1,4 +1,4 @@
-package folder
+package shardindex
 
 import (
 	"path/filepath"
@@ -18,14 +18,14 @@ func FuzzIndex(f *testing.F) {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		parsed, names, err := parseIndex(data)
+		parsed, err := parse(data)
 		if err != nil {
 			return
 		}
-		for tensor, name := range parsed.weightMap() {
+		for tensor, name := range parsed.WeightMap() {
 			inside := strings.HasPrefix(filepath.Join("root", "model", name), filepath.Join("root", "model")+string(filepath.Separator))
-			if !inside || filepath.IsAbs(name) || !slices.Contains(names, name) {
-				t.Fatalf("%q is in %q, and the shards are %q", tensor, name, names)
+			if !inside || filepath.IsAbs(name) || !slices.Contains(parsed.Shards, name) {
+				t.Fatalf("%q is in %q, and the shards are %q", tensor, name, parsed.Shards)
 			}
 		}
 	})
