@@ -128,7 +128,7 @@ def compare(work: Work, shape: tuple[int, int], cold: bool, all_rows: list[int],
             check("lowbit on two threads", both.exchange("Activations", x), want, SAME_WEIGHTS)
             one, two = common.alternate([ours.time, both.time], rounds, span=0.03)
             yield report(label(work, rows, shape, cold) + ", two threads", "one thread", two, one)
-        seconds, *others = common.alternate([ours.time, *peers.values()], rounds if rows < 128 else 3)
+        seconds, *others = common.alternate([ours.time, *peers.values()], rounds if rows < 128 else 7)
         for name, other in zip(peers, others, strict=True):
             yield report(label(work, rows, shape, cold), name, seconds, other)
 

@@ -160,7 +160,7 @@ def compare(lowbit: Lowbit, work: Work, x: Tensor, case: str) -> list[common.Rat
 
 
 def race(work: str, ours: common.Timer, peers: dict[str, common.Timer]) -> list[common.Ratio]:
-    seconds, *others = common.alternate([ours, *peers.values()], rounds=3 if "16384" in work else 7)
+    seconds, *others = common.alternate([ours, *peers.values()], rounds=5 if "16384" in work else 21, span=0.02)
     ratios = [common.Ratio(work, peer, other / seconds) for peer, other in zip(peers, others, strict=True)]
     print(f"{work:44}{seconds * 1e3:9.3f} ms  " + "  ".join(f"{r.ratio:6.2f}x {r.peer}" for r in ratios), flush=True)
     return [r for r in ratios if not r.peer.startswith("lowbit")]

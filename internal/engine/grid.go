@@ -9,9 +9,10 @@ const (
 	// stripBytes of input stay in L2 between measuring and encoding. A patch costs
 	// about 300 ns on Zen 2 whatever its size: half this size was 5% slower, twice no faster.
 	stripBytes = 32 << 10
-	// tallBytes bounds a patch whose blocks span rows, so that it stays in L2. On Zen 5
-	// four times this was a fifth slower, and less made the rows too short to stream.
-	tallBytes = 512 << 10
+	// tallBytes bounds a patch whose blocks span rows, so that it stays in L2: on Zen 5
+	// four times this was a fifth slower. It yields if rows would be under leastColumns.
+	tallBytes    = 512 << 10
+	leastColumns = 1024
 	// maxColumns is the widest patch whose blocks span rows.
 	maxColumns = maxLanes
 )
@@ -45,7 +46,9 @@ func newGrid(l recipe.Layout, size, perByte int) grid {
 	g := grid{Layout: l, size: size, perByte: perByte, patchRows: 1}
 	width := stripBytes / size
 	if l.BlockRows > 1 {
-		width = min(maxColumns, tallBytes/l.BlockRows/size)
+		if width = tallBytes / l.BlockRows / size; width < leastColumns || width > maxColumns {
+			width = maxColumns
+		}
 	}
 	g.patchCols = min(max(width/l.BlockCols, 1), maxLanes)
 	if g.patchCols >= 16 {
