@@ -79,10 +79,10 @@ func (s *slab) reserve(w *weights, operand matmul.Operand, rows int) {
 	s.data, s.stats = resizeAligned(s.data, rows*s.stride), resize(s.stats, rows*s.statsPerRow)
 }
 
-// point gives t the slab from one row on, less some bytes at the start of each.
-func (s *slab) point(t *matmul.Tile, row, skip int) {
-	t.X, t.XStride = s.data[row*s.stride+skip:], s.stride
-	t.Stats, t.StatStride = s.stats[row*s.statsPerRow:], s.statsPerRow
+// point gives t the slab from one row on, less some bytes and groups at the start of each.
+func (s *slab) point(t *matmul.Tile, row, bytes, groups int) {
+	t.X, t.XStride = s.data[row*s.stride+bytes:], s.stride
+	t.Stats, t.StatStride = s.stats[row*s.statsPerRow+min(groups, s.statsPerRow):], s.statsPerRow
 }
 
 // slabFor returns the prepared activations. Each worker prepares a few rows for

@@ -26,7 +26,7 @@ func TestCallsDoNotAllocate(t *testing.T) {
 					"int8":  func() { check(layer.ForwardQuantizedInto(y, int8s)) },
 					"fp8":   func() { check(layer.ForwardQuantizedInto(y, floats)) },
 				}
-				if recipe == quant.MXFP8() {
+				if recipe.Element() == dtype.E4M3FN {
 					step, dx, dw := linear.TrainingStep{Recipe: recipe}, x.Clone(), w.Clone()
 					calls["step"] = func() { check(step.Forward(y, x, w)); check(step.Backward(dx, dw, y)) }
 				}

@@ -28,7 +28,7 @@ func (p *product) decodeAndMultiply(worker *worker, panel, first, rows int) {
 			top, end := share(part, shares, rows)
 			for i := range tiles {
 				t := &tiles[i]
-				x.point(t, first+top, col*p.operand.Bytes())
+				x.point(t, first+top, col*p.operand.Bytes(), 0)
 				t.Out, t.OutStride, t.Fresh = sums[top*stride+i*panelRows:], stride, col == 0
 				p.kernel.Run(t, end-top)
 			}

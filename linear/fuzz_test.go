@@ -52,6 +52,7 @@ func FuzzLayer(f *testing.F) {
 		var first *tensor.Dense
 		for _, level := range isa.Available() {
 			t.Cleanup(isa.Force(level))
+			layer := must(linear.New(w, linear.WithRounding(layer.Rounding()))) // levels may pack differently
 			y := must(tensor.New(dtype.F32, m, n))
 			check(layer.ForwardInto(y, x))
 			if first == nil {

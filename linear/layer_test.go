@@ -121,13 +121,15 @@ func TestLargeSizesAndThreads(t *testing.T) {
 func TestInt8RoundingHasTheSameBitsEverywhere(t *testing.T) {
 	for _, recipe := range weightRecipes {
 		rng := seeded(4)
-		layer, x := must(linear.FromDense(uneven(rng, 70, 200), recipe)), gaussian(rng, dtype.F32, 7, 200)
+		w, x := must(quant.Quantize(uneven(rng, 70, 200), recipe)), gaussian(rng, dtype.F32, 7, 200)
+		layer := must(linear.New(w))
 		if layer.Rounding() != linear.RoundInt8 {
 			continue
 		}
 		want := must(layer.Forward(x))
 		for _, level := range isa.Available() {
 			restore := isa.Force(level)
+			layer := must(linear.New(w)) // levels may pack differently
 			for _, rows := range [][2]int{{0, 7}, {6, 7}} {
 				got := must(layer.Forward(must(x.Slice(0, rows[0], rows[1]))))
 				sameBits(t, fmt.Sprintf("%v on %v, rows %v", recipe, level, rows), got, must(want.Slice(0, rows[0], rows[1])))

@@ -30,9 +30,9 @@ const (
 	// ternary weights that magnitude is at least 1e-5 and the scale is rounded to
 	// BF16, which adds 2⁻⁸·(|x|+d).
 	//
-	// A row's result has the same bits on every machine and in every batch. It
-	// needs ternary, INT8, INT4 or FP4 weights whose blocks span whole rows or a
-	// multiple of 16 columns, up to 65536.
+	// A row's result has the same bits on every machine and in every batch, except
+	// within a NaN. It needs ternary, INT8, INT4 or FP4 weights whose blocks span
+	// whole rows or a multiple of 16 columns, up to 65536.
 	RoundInt8
 )
 

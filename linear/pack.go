@@ -6,7 +6,6 @@ import (
 	"errors"
 	"math"
 	"math/bits"
-	"slices"
 
 	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
 	"github.com/lowbit-go/lowbit/internal/parallel"
@@ -45,7 +44,9 @@ func (p *packer) pack(w *weights, src *source, threads int) error {
 	p.factor = p.src.blockScales(p.scales) * p.element.factor
 	switch {
 	case !fits:
-		w.fine = &fineScales{p.grid, slices.Clone(p.scales), slices.Clone(src.ZeroPoints)}
+		f := &w.fineMemory
+		*f = fineScales{p.grid, append(f.scales[:0], p.scales...), append(f.zeroPoints[:0], src.ZeroPoints...)}
+		w.fine = f
 	case len(src.ZeroPoints) > 0:
 		w.format.Header, w.format.Offset = matmul.ZeroPoints, 1
 	case p.grid.blockCols < w.cols:

@@ -20,8 +20,9 @@ const (
 	passBytes = 256 << 10
 	// taskBytes of weights stay in the second-level cache while the rows pass over them.
 	taskBytes = 128 << 10
-	// singleRowBytes bounds a call of assembly, which nothing can preempt, to 100 µs or so.
-	singleRowBytes = 1 << 20
+	// callBytes of weights, or one group if that is larger, are the most in a call of
+	// assembly, which nothing can preempt. One row passes over them in 100 µs or less.
+	callBytes = 1 << 20
 	// bytesPerThread is the least work, in bytes of weights times rows, that pays
 	// for the microsecond it takes to hand some to a polling thread.
 	bytesPerThread = 128 << 10
@@ -29,8 +30,8 @@ const (
 	tasksPerThread = 4
 )
 
-// product is the state of one multiplication. How it cuts the rows depends on
-// their number alone, so that no sum depends on the threads.
+// product is the state of one multiplication. How it cuts rows and columns depends
+// on the sizes alone, so that no sum depends on the threads.
 type product struct {
 	w       *weights
 	y       engine.Matrix
@@ -145,7 +146,7 @@ func (p *product) panelsPerTask(threads int) int {
 	case p.decode:
 		panels = decodedPanels
 	case p.rows == 1:
-		panels = singleRowBytes / p.w.panelBytes()
+		panels = callBytes / p.w.panelBytes()
 	}
 	if threads == 1 {
 		return panels
@@ -199,15 +200,21 @@ func share(i, count, total int) (first, end int) {
 
 func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
 	w, x, t := p.w, p.slabFor(worker), &worker.tiles[0]
-	w.locate(t, panel, 0)
-	t.Panels, t.Groups, t.Cols = min(p.taskPanels, w.panels-panel), w.groups, w.groupCols
-	t.Fresh, t.OutStride = true, t.Panels*panelRows
+	t.Panels, t.Cols = min(p.taskPanels, w.panels-panel), w.groupCols
+	t.OutStride = t.Panels * panelRows
 	t.Out = worker.reserveSums(p.kernel.MaxRows() * t.OutStride)
-	tiles := shapes.CeilDiv(rows, p.kernel.MaxRows())
+	tiles, perCall := shapes.CeilDiv(rows, p.kernel.MaxRows()), w.groups
+	if w.panelBytes() > callBytes { // then a task has one panel
+		perCall = max(callBytes/w.groupBytes, 1)
+	}
 	for i := range tiles {
 		top, end := share(i, tiles, rows)
-		x.point(t, first+top, 0)
-		p.kernel.Run(t, end-top)
+		for group := 0; group < w.groups; group += perCall {
+			w.locate(t, panel, group)
+			x.point(t, first+top, group*w.groupCols*p.operand.Bytes(), group)
+			t.Groups, t.Fresh = min(perCall, w.groups-group), group == 0
+			p.kernel.Run(t, end-top)
+		}
 		p.finish(t.Out, t.OutStride, first+top, end-top, panel)
 	}
 }

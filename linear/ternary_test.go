@@ -168,7 +168,8 @@ func TestNoOverflowAtTheExtremes(t *testing.T) {
 		for _, k := range lengths {
 			signs := must(tensor.Of(slices.Concat(slices.Repeat([]int8{1}, k), slices.Repeat([]int8{-1}, k)), 2, k))
 			for _, w := range []*quant.Tensor{
-				must(linear.PackTernary(signs, filled(dtype.F32, 127))),
+				// Enough rows to reach the top bits of a byte that holds four.
+				must(linear.PackTernary(must(tensor.FromBytes(dtype.Int8, slices.Repeat(signs.Bytes(), 25), 50, k)), filled(dtype.F32, 127))),
 				must(quant.Quantize(dequantized(must(linear.PackTernary(signs, filled(dtype.F32, 127)))), quant.Int8())),
 			} {
 				layer := must(linear.New(w))

@@ -28,9 +28,10 @@ type weights struct {
 	groupCols, groupBytes int
 	data                  []byte
 
-	rowScales []float32 // applied to the finished sums
-	bias      []float32 // -0 where there is none, which changes nothing
-	fine      *fineScales
+	rowScales  []float32   // applied to the finished sums
+	bias       []float32   // -0 where there is none, which changes nothing
+	fine       *fineScales // nil, or fineMemory
+	fineMemory fineScales
 }
 
 func (w *weights) takesInt8() bool { return w.format.Codec.IsInteger() && w.fine == nil }

@@ -7,7 +7,7 @@
 // belongs to one output and no kernel sums across lanes. A panel is a run of
 // groups: columns that share a scale, a multiple of 16. A group is a header
 // (see Header) and then steps. A step holds a few adjacent columns of each of
-// the 64 rows in turn (see Codec). Every instruction set reads the same bytes.
+// the 64 rows in turn (see Codec). A codec has the same bytes everywhere.
 //
 // # Kernels
 //
@@ -134,7 +134,7 @@ type Tile struct {
 	// on by its stride after every group, also from one panel to the next.
 	Codes, Headers           []byte
 	CodeStride, HeaderStride int
-	Ahead                    int // a distance at which to prefetch Codes and Headers in order
+	Ahead                    int // a distance at which kernels may prefetch Codes and Headers in order
 
 	X          []byte // Groups*Cols activations a row
 	XStride    int
