@@ -31,9 +31,9 @@ type inCache struct{}
 func (inCache) header()   {}
 func (inCache) steps(int) {}
 
-// inOrder fetches each line two pages ahead, and now and then one far enough ahead
-// to hide the walk of the page table. From memory, Zen 5 was a third faster with this
-// than with acrossPages, and huge pages then gained nothing more.
+// inOrder fetches each line two pages ahead, and the first of each page far enough
+// ahead to hide the walk of the page table. From memory, Zen 5 was a third faster with
+// this than with acrossPages, and huge pages then gained nothing more.
 type inOrder struct{ f *frame }
 
 const nearAhead, farAhead = 2 * page, 8 * page
@@ -53,7 +53,9 @@ func fetchAhead(from gp, bytes int) {
 	for offset := 0; offset < bytes; offset += cacheLine {
 		asm.PREFETCHT0(at(from, nearAhead+offset))
 	}
-	asm.PREFETCHT1(at(from, farAhead))
+	start := loaded(from)
+	asm.ANDQ(operand.I32(-page), start)
+	asm.PREFETCHT0(at(start, farAhead))
 }
 
 // straight fetches the group that is Tile.Ahead away in order, whichever order
