@@ -39,7 +39,7 @@ type expander struct {
 }
 
 // quads is the number of runs of four columns in a round of a float kernel.
-func (t *tile) quads() int { return max(1, t.codec.Cols/4) }
+func (t *tile) quads() int { return max(1, t.Cols/4) }
 
 func floatProduct(t *tile) {
 	e := t.expander()

@@ -95,7 +95,7 @@ func (t *tile) strips(body func(codes general)) {
 
 // columns runs body on that many columns of the strip at a time, and moves codes on.
 func (t *tile) columns(codes general, cols int, body func()) {
-	steps := cols / t.codec.Cols
+	steps := cols / t.Cols
 	t.Loop("columns", t.Get("MOVD %v", t.cols), cols, func() {
 		if t.codec != packed.F32 { // which a decoder has just written
 			t.Scope(func() {
@@ -246,7 +246,7 @@ func (t *tile) unpacker() unpacker {
 }
 
 // fields is the number of runs of four columns in a step.
-func (u unpacker) fields() int { return u.codec.Cols / 4 }
+func (u unpacker) fields() int { return u.Cols / 4 }
 
 // extract sets dst to one field of each byte of stored. For Int8 they are one register.
 func (u unpacker) extract(dst, stored vector, field int) {
