@@ -91,10 +91,10 @@ func (l *Layer) build(src *source, shape []int, options []Option) error {
 	return nil
 }
 
-// Outputs returns N, the number of rows of the weights.
+// Outputs returns N, the last dimension of a result.
 func (l *Layer) Outputs() int { return l.weights.rows }
 
-// Inputs returns K, the number of their columns.
+// Inputs returns K, the last dimension of the activations.
 func (l *Layer) Inputs() int { return l.weights.cols }
 
 // Rounding returns what the layer does to activations.

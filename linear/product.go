@@ -167,6 +167,9 @@ func (p *product) chooseKernel(rows int) {
 		return matmul.XF32
 	}
 	p.operand = operandFor(codec)
+	if p.w.format.Header == matmul.ZeroPoints {
+		p.operand = matmul.XF32
+	}
 	p.decode = p.w.fine != nil || matmul.WorthDecoding(codec, p.operand, rows)
 	if p.decode {
 		p.operand = operandFor(matmul.BF16)

@@ -248,6 +248,18 @@ func pairsFP8x4(t *Tile)
 //go:noescape
 func pairsFP8x5(t *Tile)
 
+//go:noescape
+func pairsNibblex1(t *Tile)
+
+//go:noescape
+func pairsNibblex2(t *Tile)
+
+//go:noescape
+func pairsNibblex3(t *Tile)
+
+//go:noescape
+func pairsNibblex4(t *Tile)
+
 func peakBF16AVX512(rounds int)
 
 func (b builder) useAVX512() {
@@ -302,6 +314,7 @@ func (b builder) useBF16() {
 	b.decodeScaled[E5M2FNUZ][XBF16] = decodeScaledFP8ToBF16AVX512
 	b.product(BF16, XBF16, 6, pairsBF16x1, pairsBF16x2, pairsBF16x3, pairsBF16x4, pairsBF16x5, pairsBF16x6)
 	b.product(E4M3, XBF16, 5, pairsFP8x1, pairsFP8x2, pairsFP8x3, pairsFP8x4, pairsFP8x5)
+	b.product(Nibble, XBF16, 4, pairsNibblex1, pairsNibblex2, pairsNibblex3, pairsNibblex4)
 	b.products[E5M2][XBF16] = b.products[E4M3][XBF16]
 	b.products[E5M2FNUZ][XBF16] = b.products[E4M3][XBF16]
 	b.peaks[XBF16] = Peak{peakBF16AVX512, 768}

@@ -23,5 +23,18 @@ func init() {
 	// by LLVM's model of Sapphire Rapids. The F32 kernels serve those better.
 	if x86.HasAVX512BF16 && x86.HasAVX512VBMI && !x86.HasAMXBF16 {
 		wide.useBF16()
+		wide.products[Nibble][XBF16].leaveZeroPointsToTwin()
+	}
+}
+
+func (p *Product) leaveZeroPointsToTwin() {
+	for i, kernel := range p.byRows {
+		p.byRows[i] = func(t *Tile) {
+			if t.Header == ZeroPoints {
+				productGo(t, p.operand, i+1)
+			} else {
+				kernel(t)
+			}
+		}
 	}
 }

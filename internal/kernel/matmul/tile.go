@@ -95,7 +95,7 @@ type Operand uint8
 const (
 	XInt8 Operand = iota // with a Stat for each group of each row
 	XF32
-	XBF16 // only where Fast finds a kernel; it may read subnormals as zero
+	XBF16 // only where Fast finds a kernel, and slow with ZeroPoints; it may read subnormals as zero
 
 	operands = iota
 )

@@ -25,38 +25,101 @@ func bf16Kernels(m machine) {
 	family("pairsFP8", packed.E4M3, "XBF16", 5, func(name string, rows int) bool {
 		return pairProduct(m, name, packed.E4M3, rows)
 	})
+	family("pairsNibble", packed.Nibble, "XBF16", 4, func(name string, rows int) bool {
+		return pairProduct(m, name, packed.Nibble, rows)
+	})
 	register("b.products[E5M2][XBF16] = b.products[E4M3][XBF16]")
 	register("b.products[E5M2FNUZ][XBF16] = b.products[E4M3][XBF16]")
 	bf16Peak(m)
 }
 
-// pairProduct multiplies by VDPBF16PS. It serves every 8-bit float, whose bf16
-// comes a byte at a time from the tables in Tile.halves.
+// pairs is how a product by VDPBF16PS reads its operands, two columns at a time.
+type pairs struct {
+	weights     func(col int, w []vec, spare vec)
+	activations func(row, col int, x vec)
+	finish      func(sums [][]vec, spare []vec)
+}
+
+func newPairs(f *frame) pairs {
+	p := pairs{
+		activations: func(row, col int, x vec) { asm.VPBROADCASTD(f.activation(row, col), x) },
+		finish:      func([][]vec, []vec) {},
+	}
+	switch f.codec {
+	case packed.BF16:
+		p.weights = func(col int, w []vec, _ vec) {
+			for v := range w {
+				asm.VMOVUPS(f.step(col, v), w[v])
+			}
+		}
+	case packed.Nibble:
+		p.weights, p.activations = nibblePairs(f)
+	default: // any 8-bit float, whose BF16 comes a byte at a time from Tile.halves
+		tables := f.halfTables()
+		p.weights = func(col int, w []vec, spare vec) {
+			for v := 0; v < len(w); v += 2 {
+				lookUpPairs(f.step(col, v), tables, w[v], w[v+1], spare)
+			}
+		}
+		p.finish = func(sums [][]vec, spare []vec) { restoreOrder(f, sums, spare[0], spare[1], spare[2]) }
+	}
+	return p
+}
+
+// nibblePairs looks up the same nibble of two words, so a step's pairs are columns
+// 0 and 2, 1 and 3, 4 and 6, 5 and 7. It knows nothing of zero points.
+func nibblePairs(f *frame) (weights func(int, []vec, vec), activations func(int, int, vec)) {
+	table, picks := f.vec(), f.vecs(2)
+	asm.VPMOVZXBD(f.format("Table"), table)
+	asm.VPSUBD_BCST(f.format("Offset"), table, table)
+	asm.VCVTDQ2PS(table, table)
+	asm.VMOVUPS(f.constant(func(lane int) int { return (4*lane+3)%32<<16 | (4*lane+1)%32 }), picks[0])
+	asm.VPERMW(table, picks[0], table) // the top halves, twice over
+	asm.VMOVUPS(f.splat(0x05040100), picks[0])
+	asm.VMOVUPS(f.splat(0x07060302), picks[1])
+	weights = func(col int, w []vec, _ vec) {
+		for v := range w {
+			if shift := col%4*4 + col%8/4*4; shift > 0 {
+				asm.VPSRLW(imm(shift), f.step(col, v), w[v])
+			} else {
+				asm.VMOVUPS(f.step(col, v), w[v])
+			}
+			asm.VPERMW(table, w[v], w[v])
+		}
+	}
+	return weights, func(row, col int, x vec) {
+		asm.VPBROADCASTQ(f.activation(row, col&^3), x)
+		asm.VPSHUFB(picks[col%4/2], x, x)
+	}
+}
+
 func pairProduct(m machine, name string, c codec, rows int) (onePass bool) {
 	cols := 8
-	if rows == 6 {
+	if rows == 6 || c == packed.Nibble {
 		cols = unit
 	}
 	function(name, tileSignature, func() {
 		f := newFrame(m, c, rows, 4, 2)
 		sums, x, w := f.grid(rows, 4), f.vec(), f.vecs(4)
-		// VDPBF16PS takes six cycles on two pipes, so it needs twelve chains.
+		// VDPBF16PS takes six cycles on two pipes, so it needs twelve chains. Nibbles
+		// are bound by their lookups first.
+		count := (3 + rows - 1) / rows
+		if c == packed.Nibble {
+			count = 1
+		}
 		chains := make([][][]vec, rows)
 		for r := range chains {
-			chains[r] = append([][]vec{sums[r]}, f.grid((3+rows-1)/rows-1, 4)...)
+			chains[r] = append([][]vec{sums[r]}, f.grid(count-1, 4)...)
 		}
-		var tables []vec
-		if c != packed.BF16 {
-			tables = f.halfTables()
-		}
+		p := newPairs(f)
 		f.product(x, func() {
 			f.zero(slices.Concat(slices.Concat(chains...)...)...)
 			f.columns(loaded(f.field("Cols")), cols, func() {
 				for col := 0; col < cols; col += 2 {
-					loadPairs(f, col, tables, w, x)
+					p.weights(col, w, x)
 					for r := range rows {
-						asm.VPBROADCASTD(f.activation(r, col), x)
-						for v, sum := range chains[r][col/2%len(chains[r])] {
+						p.activations(r, col, x)
+						for v, sum := range chains[r][col/2%count] {
 							dpbf16ps(x, w[v], sum)
 						}
 					}
@@ -65,24 +128,11 @@ func pairProduct(m machine, name string, c codec, rows int) (onePass bool) {
 			for r := range rows {
 				mergeChains(chains[r])
 			}
-			if c != packed.BF16 {
-				restoreOrder(f, sums, w[0], w[1], x)
-			}
+			p.finish(sums, w)
 			f.addToOut(sums, w, x)
 		})
 	})
 	return true
-}
-
-func loadPairs(f *frame, col int, tables, w []vec, spare vec) {
-	for v := range w {
-		switch {
-		case tables == nil:
-			asm.VMOVUPS(f.step(col, v), w[v])
-		case v%2 == 0:
-			lookUpPairs(f.step(col, v), tables, w[v], w[v+1], spare)
-		}
-	}
 }
 
 // halfTables returns registers with Tile.halves, and one with the sign bits.
