@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"math/bits"
+	"slices"
 
 	"github.com/lowbit-go/lowbit/internal/kernel/matmul"
 	"github.com/lowbit-go/lowbit/internal/parallel"
@@ -51,6 +52,8 @@ func (p *packer) pack(w *weights, src *source, threads int) error {
 		w.format.Header, w.format.Offset = matmul.ZeroPoints, 1
 	case p.grid.blockCols < w.cols:
 		p.chooseScaleHeader()
+	case slices.ContainsFunc(p.scales, p.overflowsWithFactor):
+		w.format.Header = matmul.FloatScales
 	}
 	w.groupBytes = w.format.Header.Bytes() + w.format.Codec.Bytes(w.groupCols)
 	size, ok := shapes.Mul(w.panels*w.groups, w.groupBytes)
@@ -64,6 +67,11 @@ func (p *packer) pack(w *weights, src *source, threads int) error {
 	p.staging = resize(p.staging, threads)
 	parallel.Run(p, w.panels, min(threads, size/packBytesPerThread))
 	return nil
+}
+
+// overflowsWithFactor reports whether a scale is too large to merge into a row's.
+func (p *packer) overflowsWithFactor(scale float32) bool {
+	return math.IsInf(float64(scale*p.factor), 0) && !math.IsInf(float64(scale), 0)
 }
 
 // chooseScaleHeader takes a byte for each scale if all lie on one ladder of 256
