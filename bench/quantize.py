@@ -17,6 +17,8 @@ from pathlib import Path
 
 if os.environ.get("LOWBIT_ISA") == "avx2":
     os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # read when torch is imported
+    # Kernels that were cached for AVX-512 would be reused, and crash.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(__file__).parent / ".venv" / "inductor-avx2")
 
 import common
 import torch
