@@ -5,18 +5,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"testing"
-)
 
-func allocatedBy(f func()) uint64 {
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	f()
-	runtime.ReadMemStats(&after)
-	return after.TotalAlloc - before.TotalAlloc
-}
+	"github.com/lowbit-go/lowbit/internal/guard"
+)
 
 // joined repeats a pattern, with its index filled in, between commas.
 func joined(pattern string, count int) string {
@@ -126,7 +119,7 @@ func TestPastALimitLittleIsBuilt(t *testing.T) {
 	for _, c := range pastLimits {
 		dir, size := folderOf(t, c.files(16))
 		var err error
-		allocated := allocatedBy(func() { err = refusal(dir, options{}) })
+		allocated := guard.AllocatedBy(func() { err = refusal(dir, options{}) })
 		if wantError(t, err, c.cause); allocated > c.copies*size+8<<20 {
 			t.Errorf("%s: allocated %d bytes for files of %d", c.name, allocated, size)
 		}
@@ -137,7 +130,7 @@ func TestFilesPastTheirSizeAreNotRead(t *testing.T) {
 	for name, limit := range map[string]int64{"config.json": 32 << 20, indexName: 128 << 20} {
 		src := copyOf(t, "bf16")
 		check(os.Truncate(filepath.Join(src, name), limit+1))
-		if allocated := allocatedBy(func() { wantError(t, refusal(src, options{}), name, "above the limit") }); allocated > 1<<20 {
+		if allocated := guard.AllocatedBy(func() { wantError(t, refusal(src, options{}), name, "above the limit") }); allocated > 1<<20 {
 			t.Errorf("%s: allocated %d bytes", name, allocated)
 		}
 	}

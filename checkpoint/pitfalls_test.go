@@ -13,6 +13,7 @@ import (
 
 	"github.com/lowbit-go/lowbit/checkpoint"
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/guard"
 	"github.com/lowbit-go/lowbit/safetensors"
 	"github.com/lowbit-go/lowbit/tensor"
 )
@@ -68,7 +69,7 @@ func TestPitfall02MemoryFollowsNeitherModelNorTensor(t *testing.T) {
 	}
 	for _, shape := range [][]int{{8192, 8192}, {1, 1 << 26}, {128, 1 << 19}} {
 		p := plan(t, hollow(t, map[string][]int{"big.weight": shape}), options{Scheme: map[int]string{8192: "nvfp4", 1: "fp8", 128: "fp8-block"}[shape[0]]})
-		allocated := allocatedBy(func() {
+		allocated := guard.AllocatedBy(func() {
 			must(p.Write(t.Context(), filepath.Join(t.TempDir(), "out"), checkpoint.WriteOptions{Threads: 2}))
 		})
 		// The race detector drops pooled memory at random, so the engine allocates more.

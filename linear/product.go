@@ -206,10 +206,8 @@ func (p *product) multiplyPacked(worker *worker, panel, first, rows int) {
 	t.Panels, t.Cols = min(p.taskPanels, w.panels-panel), w.groupCols
 	t.OutStride = t.Panels * panelRows
 	t.Out = worker.reserveSums(p.kernel.MaxRows() * t.OutStride)
-	tiles, perCall := shapes.CeilDiv(rows, p.kernel.MaxRows()), w.groups
-	if w.panelBytes() > callBytes { // then a task has one panel
-		perCall = max(callBytes/w.groupBytes, 1)
-	}
+	// A task has several panels only if one call takes each of them whole.
+	tiles, perCall := shapes.CeilDiv(rows, p.kernel.MaxRows()), max(callBytes/w.groupBytes, 1)
 	for i := range tiles {
 		top, end := share(i, tiles, rows)
 		for group := 0; group < w.groups; group += perCall {

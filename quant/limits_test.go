@@ -5,12 +5,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/guard"
 	"github.com/lowbit-go/lowbit/quant"
 	"github.com/lowbit-go/lowbit/safetensors"
 	"github.com/lowbit-go/lowbit/tensor"
@@ -19,14 +19,12 @@ import (
 // refusedWithin requires a short error with the given words, for at most budget bytes of allocation.
 func refusedWithin(t *testing.T, path, words string, budget uint64) {
 	t.Helper()
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	_, err := quant.Load(path)
-	runtime.ReadMemStats(&after)
+	var err error
+	allocated := guard.AllocatedBy(func() { _, err = quant.Load(path) })
 	if err == nil || !strings.Contains(err.Error(), words) || len(err.Error()) > 1000 {
 		t.Errorf("got %.1000v, want a short error with %q", err, words)
 	}
-	if allocated := after.TotalAlloc - before.TotalAlloc; allocated > budget {
+	if allocated > budget {
 		t.Errorf("refusing with %q allocated %d bytes, want at most %d", words, allocated, budget)
 	}
 }

@@ -86,7 +86,8 @@ func (z Quantizer) quantizeInto(dst *Tensor, x *tensor.Dense) error {
 	}
 	next := contents{spec: spec, dtype: x.DType(), usage: max(z.Usage, Rowwise)}
 	next.rows, next.cols = x.Matrix()
-	if dst.overlaps(x) {
+	// Both copies are checked now, so that neither is written before the other is refused.
+	if dst.planes[0].Overlaps(x.Bytes()) || dst.planes[1].Overlaps(x.Bytes()) {
 		return errors.New("the dense and the quantized tensor share memory")
 	}
 	if err := next.takeMemory(&dst.contents); err != nil {
@@ -137,17 +138,6 @@ func (z Quantizer) currentSpec() (recipe.Spec, error) {
 		return spec, errors.New("ternary blocks lie within a row, so there is no column-wise copy")
 	}
 	return spec, nil
-}
-
-// overlaps covers every plane, so that no copy is written before another is refused.
-func (c *contents) overlaps(x *tensor.Dense) bool {
-	for i := range c.planes {
-		p := &c.planes[i]
-		if shapes.Overlap(x.Bytes(), p.Codes) || shapes.Overlap(x.Bytes(), p.Scales) || shapes.Overlap(x.Bytes(), p.ZeroPoints) {
-			return true
-		}
-	}
-	return false
 }
 
 // takeMemory gives c its planes: old's where that is safe, else new ones.

@@ -4,13 +4,13 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
-	"runtime"
 	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/lowbit-go/lowbit/dtype"
+	"github.com/lowbit-go/lowbit/internal/guard"
 	"github.com/lowbit-go/lowbit/safetensors"
 )
 
@@ -194,14 +194,6 @@ var pastLimits = []struct {
 	{"100000 metadata keys", func() string { return `{"__metadata__":` + repeated(`"%d":""`, 100_001) + "}" }},
 }
 
-func allocatedBy(f func()) uint64 {
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	f()
-	runtime.ReadMemStats(&after)
-	return after.TotalAlloc - before.TotalAlloc
-}
-
 func TestPastALimitNothingIsBuilt(t *testing.T) {
 	cases := pastLimits
 	if testing.Short() {
@@ -210,7 +202,7 @@ func TestPastALimitNothingIsBuilt(t *testing.T) {
 	for _, c := range cases {
 		file := fileOf(c.header(), 0)
 		var err error
-		allocated := allocatedBy(func() { _, err = read(file) })
+		allocated := guard.AllocatedBy(func() { _, err = read(file) })
 		if err == nil || !strings.Contains(err.Error(), c.cause) {
 			t.Errorf("got %v, want an error with %q", err, c.cause)
 		}
@@ -238,7 +230,7 @@ func TestLargeHeaderTakesLittleMemory(t *testing.T) {
 	}
 	file := manyTensors(count)
 	var f *safetensors.File
-	allocated := allocatedBy(func() { f = must(read(file)) })
+	allocated := guard.AllocatedBy(func() { f = must(read(file)) })
 	if most := uint64(count) * 300; len(f.Tensors()) != count || allocated > most {
 		t.Errorf("read %d tensors in %d bytes, want %d in at most %d", len(f.Tensors()), allocated, count, most)
 	}

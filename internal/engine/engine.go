@@ -33,6 +33,11 @@ type Planes struct {
 	Global     float32 // the value that a two-level rule stores
 }
 
+// Overlaps reports whether any plane shares a byte with data.
+func (p *Planes) Overlaps(data []byte) bool {
+	return shapes.Overlap(data, p.Codes) || shapes.Overlap(data, p.Scales) || shapes.Overlap(data, p.ZeroPoints)
+}
+
 // Options are the settings of one call.
 type Options struct {
 	Threads int // 0 means every core
@@ -136,7 +141,7 @@ func check(p *Planes, x Matrix, spec *recipe.Spec) error {
 		return fmt.Errorf("got %d, %d and %d bytes of codes, scales and zero points, but a %d by %d matrix needs %d, %d and %d",
 			len(p.Codes), len(p.Scales), len(p.ZeroPoints), x.Rows, x.Cols, codes, scales, zeroPoints)
 	}
-	if shapes.Overlap(x.Data, p.Codes) || shapes.Overlap(x.Data, p.Scales) || shapes.Overlap(x.Data, p.ZeroPoints) {
+	if p.Overlaps(x.Data) {
 		return errors.New("the dense and the quantized tensor share memory")
 	}
 	return nil

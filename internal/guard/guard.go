@@ -1,5 +1,5 @@
 // Package guard gives tests buffers that lie against inaccessible pages, where
-// a stray read faults as surely as a stray write.
+// a stray read faults as surely as a stray write. It also measures allocation.
 package guard
 
 import "testing"

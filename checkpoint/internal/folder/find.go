@@ -59,7 +59,7 @@ func (f *Folder) findShards() (names []string, _ *shardindex.Index, err error) {
 func (f *Folder) chooseBetween(single string) ([]string, *shardindex.Index, error) {
 	names, parsed, err := f.readIndex(single + indexSuffix)
 	if err == nil && slices.Contains(names, single) {
-		return parsed.Shards, parsed, nil
+		return names, parsed, nil
 	}
 	complete := err == nil && !slices.ContainsFunc(names, func(name string) bool {
 		_, err := os.Stat(filepath.Join(f.Path, name))

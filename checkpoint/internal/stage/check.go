@@ -152,14 +152,15 @@ func (t *Target) checkReplacing(dst string) error {
 		return fmt.Errorf("the destination %s is neither a file nor a folder", t.Path)
 	}
 	if stat.IsDir() {
-		switch found := keepsake(dst); {
+		switch {
 		case t.IsFile:
 			return t.errFolder()
 		case holds(dst, "."):
 			return fmt.Errorf("the destination %s is or contains the current folder, so it is not replaced", t.Path)
 		case isMountPoint(dst):
 			return fmt.Errorf("the destination %s is a mount point, which cannot be replaced; name a folder within it", t.Path)
-		case found != "":
+		}
+		if found := keepsake(dst); found != "" {
 			return fmt.Errorf("the destination %s holds %s, which replacing it would delete; name a folder within it, or remove it first", t.Path, found)
 		}
 	}

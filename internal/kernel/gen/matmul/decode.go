@@ -11,16 +11,20 @@ func decodable(m machine) []codec {
 	return codecs
 }
 
+// decoderKind names the field of a kernel set, by whether its decoders apply scales.
+var decoderKind = map[bool]string{false: "decode", true: "decodeScaled"}
+
 func decoders(m machine, c, dense codec) {
-	decoder(m, "decode", c, dense, false)
+	decoder(m, c, dense, false)
 	if c == packed.Nibble || !c.IsInteger() {
-		decoder(m, "decodeScaled", c, dense, true)
+		decoder(m, c, dense, true)
 	}
 }
 
 // decoder writes the weights in a dense codec. Each is exact in bf16, so a pair
 // is one's top half shifted down and merged with the other.
-func decoder(m machine, kind string, c, dense codec, scaled bool) {
+func decoder(m machine, c, dense codec, scaled bool) {
+	kind := decoderKind[scaled]
 	name := kind + c.Name + "To" + dense.Name + m.name
 	register("b.%s[%s][X%s] = %s", kind, c.Name, dense.Name, name)
 	function(name, tileSignature, func() {

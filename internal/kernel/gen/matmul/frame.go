@@ -174,7 +174,7 @@ func (f *frame) groupColumns(long, short int, body func(cols int)) {
 	case f.blockCols > 0:
 		f.turn(f.blockCols, body)
 	case long == short:
-		repeat("columns", loaded(f.field("Cols")), short, func() { f.turn(short, body) })
+		f.columns(loaded(f.field("Cols")), short, func() { body(short) })
 	default:
 		inTurns(loaded(f.field("Cols")), long, short, func(cols int) { f.turn(cols, body) })
 	}

@@ -17,8 +17,8 @@ func bf16Kernels(m machine) {
 			decoders(m, c, packed.BF16)
 		}
 	}
-	pairDecoder(m, "decode", false)
-	pairDecoder(m, "decodeScaled", true)
+	pairDecoder(m, false)
+	pairDecoder(m, true)
 	family("pairsBF16", packed.BF16, "XBF16", 6, func(name string, rows int) bool {
 		return pairProduct(m, name, packed.BF16, rows)
 	})
@@ -157,7 +157,8 @@ func lookUpPairs(codes op, tables []vec, first, second, spare vec) {
 }
 
 // pairDecoder writes any 8-bit float codec as BF16.
-func pairDecoder(m machine, kind string, scaled bool) {
+func pairDecoder(m machine, scaled bool) {
+	kind := decoderKind[scaled]
 	name := kind + "FP8ToBF16" + m.name
 	for _, c := range []codec{packed.E4M3, packed.E5M2, packed.E5M2FNUZ} {
 		register("b.%s[%s][XBF16] = %s", kind, c.Name, name)
