@@ -31,13 +31,13 @@ func (m *Model) run(ctx context.Context, sequences []*Sequence, all []float32) e
 	for _, s := range sequences {
 		s.prepare()
 	}
-	for b.fill(sequences, len(all)/m.Vocabulary()) {
-		if err = ctx.Err(); err != nil {
-			break
+	for err == nil && b.fill(sequences, len(all)/m.Vocabulary()) {
+		if err = ctx.Err(); err == nil {
+			all, err = b.run(ctx, all, m.Vocabulary())
 		}
-		if all, err = b.run(ctx, all, m.Vocabulary()); err != nil {
-			return err // and b is dropped, since its backend may have failed
-		}
+	}
+	if err != nil && !errors.Is(err, ctx.Err()) {
+		return err // and b is dropped, since its backend may have failed
 	}
 	b.reset()
 	m.giveBack(b)

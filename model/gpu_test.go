@@ -78,6 +78,8 @@ func TestGPUDecodesLongSequencesInABatch(t *testing.T) {
 	}
 }
 
+func TestGPUTakesUpACancelledRun(t *testing.T) { takesUpCancelledRuns(t, onGPU(t), 20, 2) }
+
 func TestGPUServesGoroutines(t *testing.T) {
 	m := open(t, models+"llama", onGPU(t))
 	var answers [4][]int

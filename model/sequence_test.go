@@ -129,10 +129,13 @@ func (c *countdown) Err() error {
 	return nil
 }
 
-func TestACancelledRunIsTakenUp(t *testing.T) {
-	m, tokens := open(t, models+"mistral", exact), randomTokens(5, 400)
+func TestACancelledRunIsTakenUp(t *testing.T) { takesUpCancelledRuns(t, exact, 400, 4) }
+
+// takesUpCancelledRuns cancels before each of so many blocks, over all passes.
+func takesUpCancelledRuns(t *testing.T, o model.Options, length, blocks int) {
+	m, tokens := open(t, models+"mistral", o), randomTokens(5, length)
 	want := logitsAfter(t, m, tokens)
-	for left := range 4 { // before each block of each pass
+	for left := range blocks {
 		s := m.NewSequence()
 		check(t, s.Append(tokens...))
 		if _, err := s.Logits(&countdown{t.Context(), left}); !errors.Is(err, context.Canceled) {

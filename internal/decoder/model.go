@@ -1,6 +1,7 @@
 package decoder
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -89,20 +90,23 @@ func (r *Runner) Run(ctx context.Context, logits []float32, tokens []int, spans 
 	for _, b := range m.Stack[:last.Index] {
 		r.Block(b, r.stream, spans)
 		if err := ctx.Err(); err != nil {
-			return err
+			return cmp.Or(r.wait(), err)
 		}
 	}
 
 	// Only the wanted rows need the rest of the last block.
 	stream, mixed := r.stream, r.Mix(last, r.Normed(r.stream, &last.AttentionNorm), spans)
 	if len(wanted) == 0 {
-		return r.Download(nil, Matrix{}) // which waits for a device that lags
+		return r.wait()
 	}
 	stream, mixed = r.only(&r.kept, stream, wanted), r.only(&r.mix, mixed, wanted)
 	r.AddAttention(last, stream, mixed)
 	r.MLP(last, stream)
 	return r.Logits(logits, m.Unembed, r.Normed(stream, m.Final))
 }
+
+// wait is for a device that lags.
+func (r *Runner) wait() error { return r.Download(nil, Matrix{}) }
 
 func (r *Runner) only(spare *Matrix, x Matrix, rows []int32) Matrix {
 	if len(rows) == x.Rows {
