@@ -8,6 +8,7 @@ import (
 	"github.com/lowbit-go/lowbit/internal/gpu/driver"
 	"github.com/lowbit-go/lowbit/internal/gpu/kernels"
 	"github.com/lowbit-go/lowbit/internal/recipe"
+	"github.com/lowbit-go/lowbit/internal/sealed"
 	"github.com/lowbit-go/lowbit/linear"
 )
 
@@ -141,6 +142,7 @@ func (s *Stream) multiplyCodes(t *driver.Thread, job kernels.Product, x *kernels
 
 func (s *Stream) product(t *driver.Thread, job *kernels.Product) error {
 	w := &s.work
+	job.Interleaved = sealed.Value(&s.launcher).Interleaved
 	tiling := s.device.chip.Tile(job)
 	if w.tiling != nil {
 		tiling = *w.tiling

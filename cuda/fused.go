@@ -170,6 +170,12 @@ func (s *Stream) quantizeStep(t *driver.Thread, dst *Tensor, step *kernels.Step,
 	}
 	w, job := &s.work, dst.job(step.X)
 	if values.bytes() > 0 && step.Fuses(&job) {
+		if job.Spec.TwoLevel() {
+			if err := w.operand.reserve(t, 4*step.X.Rows); err != nil {
+				return err
+			}
+			step.Factors = w.operand.address
+		}
 		w.plan.QuantizeStep(step, &job)
 		return w.run(t, s)
 	}

@@ -12,12 +12,11 @@ func (b *backend) Rotate(_ decoder.Matrix, _ int, rope *architecture.Rope, angle
 }
 
 func (b *backend) Attend(dst decoder.Matrix, in *decoder.Attending) {
+	b.startEarly()
 	a := &b.attending
 	a.Attention, a.Window, a.Rows, b.tokens = in.Attention, in.Window, dst.Rows, b.tokens[:0]
-	longest := 0
 	for i, span := range in.Spans {
 		c, end := b.cacheOf(in, i), span.Start+span.Rows
-		longest = max(longest, end)
 		if b.err == nil && end > c.capacity() {
 			b.finish()
 			b.ok(c.grow(b.device, b.stream, end))
@@ -29,16 +28,16 @@ func (b *backend) Attend(dst decoder.Matrix, in *decoder.Attending) {
 	if b.room(16 * len(b.tokens)) {
 		a.Dst, a.Query, a.Key, a.Value = view(dst).Data, view(in.Query).Data, view(in.Key).Data, view(in.Value).Data
 		a.Tokens, a.Sinks = stage(b.queue, b.tokens), view(in.Sinks).Data
-		b.attend(in.Spans, longest)
+		b.attend(in.Spans)
 	}
 	a.Rope = nil
 }
 
 // attend gives each prompt a launch, and one to all the spans between two.
-func (b *backend) attend(spans []decoder.Span, longest int) {
+func (b *backend) attend(spans []decoder.Span) {
 	a, first, end := &b.attending, 0, 0
 	if a.Rows == len(spans) {
-		b.add(a.Decode(longest))
+		b.add(a.Decode())
 		return
 	}
 	b.add(a.Remember())
@@ -47,7 +46,7 @@ func (b *backend) attend(spans []decoder.Span, longest int) {
 		case a.IsPrompt(span.Rows):
 			b.add(a.AttendPrompt(first, span.Rows))
 		case i == len(spans)-1 || a.IsPrompt(spans[i+1].Rows):
-			b.add(a.Attend(first, end-first, longest))
+			b.add(a.Attend(first, end-first))
 		default:
 			continue
 		}

@@ -114,20 +114,25 @@ func TestGPUMultipliesByUnquantizedWeights(t *testing.T) {
 }
 
 func TestGPUAttendsAsTheCPUDoes(t *testing.T) {
-	gpu, cpu := openBackend(t), decoder.CPU{Exact: true}
+	gpu, cpu, long := openBackend(t), decoder.CPU{Exact: true}, 4200 // more tiles than groups to share them
+	if testing.Short() {
+		long = 130
+	}
 	for name, c := range map[string]struct {
+		heads, keyHeads               int
 		key, value, window, ropeStart int
 		cap                           float32
 		sinks                         bool
 	}{
-		"llama":    {key: 128, value: 128},
-		"deepseek": {key: 192, value: 128, ropeStart: 128},
-		"gemma":    {key: 256, value: 256, window: 70, cap: 5},
-		"gpt-oss":  {key: 64, value: 64, window: 20, cap: 5, sinks: true},
-		"odd":      {key: 20, value: 6},
+		"llama":    {heads: 8, keyHeads: 2, key: 128, value: 128},
+		"deepseek": {heads: 2, keyHeads: 2, key: 192, value: 128, ropeStart: 128},
+		"gemma":    {heads: 2, keyHeads: 1, key: 256, value: 256, window: 150, cap: 5},
+		"gpt-oss":  {heads: 8, keyHeads: 1, key: 64, value: 64, window: 20, cap: 5, sinks: true},
+		"odd":      {heads: 11, keyHeads: 1, key: 20, value: 6},
+		"longest":  {heads: 1, keyHeads: 1, key: 512, value: 400},
 	} {
 		t.Run(name, func(t *testing.T) {
-			a := &architecture.Attention{Heads: 2, KVHeads: 1, HeadDim: c.key, ValueDim: c.value, Scale: 0.2, Cap: c.cap}
+			a := &architecture.Attention{Heads: c.heads, KVHeads: c.keyHeads, HeadDim: c.key, ValueDim: c.value, Scale: min(0.2, 26/float32(c.key)), Cap: c.cap}
 			rope := &architecture.Rope{Frequencies: make([]float32, (c.key-c.ropeStart)/2), Start: c.ropeStart, Adjacent: c.ropeStart > 0}
 			reference, err := cpu.NewBackend()
 			check(t, err)
@@ -138,18 +143,19 @@ func TestGPUAttendsAsTheCPUDoes(t *testing.T) {
 				for i := range spans {
 					spans[i].Caches = []decoder.Cache{device.NewCache(a, c.window)}
 				}
-				for step, counts := range [][3]int{{2, 100, 1}, {1, 35, 3}, {1, 1, 1}} {
+				for step, counts := range [][3]int{{2, long, 1}, {1, 35, 3}, {1, 1, 1}} {
 					rows := 0
 					for i, count := range counts {
 						spans[i].Start, spans[i].Rows, rows = spans[i].Start+spans[i].Rows, count, rows+count
 					}
 					random := func(seed, cols int) decoder.Matrix { return activations(b, halves(uint64(3*step+seed), rows, cols)) }
-					in := decoder.Attending{Attention: a, Window: c.window, Spans: spans, Query: random(0, 2*c.key), Key: random(1, c.key), Value: random(2, c.value)}
+					in := decoder.Attending{Attention: a, Window: c.window, Spans: spans, Query: random(0, c.heads*c.key)}
+					in.Key, in.Value = random(1, c.keyHeads*c.key), random(2, c.keyHeads*c.value)
 					if c.sinks {
-						in.Sinks, err = device.NewVector([]float32{1, -1})
+						in.Sinks, err = device.NewVector(halves(4, 1, c.heads).Data)
 						check(t, err)
 					}
-					angles, dst := uploaded(b, turns(rows, len(rope.Frequencies))), random(0, 2*c.value)
+					angles, dst := uploaded(b, turns(rows, len(rope.Frequencies))), random(0, c.heads*c.value)
 					b.Rotate(in.Query, c.key, rope, angles)
 					b.Rotate(in.Key, c.key, rope, angles)
 					b.Attend(dst, &in)

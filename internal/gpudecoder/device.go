@@ -63,7 +63,7 @@ func (d *Device) Close() (err error) {
 	d.lock.Lock()
 	defer d.lock.Unlock()
 	for _, q := range d.queues {
-		err = errors.Join(err, q.dropGraph())
+		err = errors.Join(err, q.dropGraph(&q.lead), q.dropGraph(&q.rest))
 	}
 	d.queues, d.leases = nil, nil
 	return errors.Join(err, d.gpu.Close())

@@ -18,6 +18,12 @@ type operation struct {
 	launch kernels.Launch
 }
 
+// recording is operations that have run once, and may come again.
+type recording struct {
+	operations []operation
+	graph      driver.Graph // of those, or 0
+}
+
 // queue is the operations that have not run yet. What changes from token to token is
 // staged, and goes to the GPU in one copy, so that the operations themselves can repeat.
 type queue struct {
@@ -26,13 +32,14 @@ type queue struct {
 	launcher *kernels.Launcher
 	err      error // the first failure, after which nothing runs
 
-	pending, previous []operation
-	graph             driver.Graph // of previous, or 0
-	dst, x            cuda.Dense
+	pending    []operation
+	lead, rest recording // of a step
+	led        bool      // the step's lead has been sent
+	dst, x     cuda.Dense
 
-	host   *cuda.Pinned
-	staged *cuda.Buffer
-	used   int
+	host       *cuda.Pinned
+	staged     *cuda.Buffer
+	sent, used int // of the staged bytes
 }
 
 func (d *Device) newQueue() (*queue, error) {
@@ -41,6 +48,7 @@ func (d *Device) newQueue() (*queue, error) {
 		return nil, err
 	}
 	q := &queue{device: d, stream: stream, launcher: sealed.Open[kernels.Launcher](stream)}
+	q.launcher.Interleaved = true
 	d.lock.Lock()
 	defer d.lock.Unlock()
 	d.queues = append(d.queues, q)
@@ -88,21 +96,19 @@ func stage[T any](q *queue, values []T) driver.Address {
 	return addressOf(q.staged) + driver.Address(start)
 }
 
+// startEarly gives the GPU the first operations of a step, which keep it busy while the others are noted.
+func (q *queue) startEarly() {
+	const leadOperations = 24
+	if !q.led && len(q.pending) >= leadOperations {
+		q.send(&q.lead)
+		q.led = true
+	}
+}
+
 // start sends what is pending to the GPU. A wait must follow before more is staged.
 func (q *queue) start() {
-	if q.used > 0 && q.err == nil {
-		staged := q.device.gpu.Borrow(q.staged.Pointer(), q.used)
-		q.ok(q.stream.Upload(&staged, q.host.Bytes()[:q.used]))
-	}
-	switch {
-	case len(q.pending) == 0 || q.err != nil:
-	case slices.Equal(q.pending, q.previous):
-		q.ok(q.launcher.Context.Do(q.replay))
-	default:
-		q.pending, q.previous = q.previous, q.pending
-		q.ok(errors.Join(q.dropGraph(), q.runPrevious()))
-	}
-	q.pending, q.used = q.pending[:0], 0
+	q.send(&q.rest)
+	q.sent, q.used, q.led = 0, 0, false
 }
 
 // finish runs what is pending, and waits for it.
@@ -111,30 +117,46 @@ func (q *queue) finish() {
 	q.ok(q.stream.Sync())
 }
 
-func (q *queue) replay(t *driver.Thread) (err error) {
+func (q *queue) send(r *recording) {
+	if q.used > q.sent && q.err == nil {
+		staged := q.device.gpu.Borrow(q.staged.Pointer()+uintptr(q.sent), q.used-q.sent)
+		q.ok(q.stream.Upload(&staged, q.host.Bytes()[q.sent:q.used]))
+	}
+	switch {
+	case len(q.pending) == 0 || q.err != nil:
+	case slices.Equal(q.pending, r.operations):
+		q.ok(q.launcher.Context.Do(func(t *driver.Thread) error { return q.replay(t, r) }))
+	default:
+		q.pending, r.operations = r.operations, q.pending
+		q.ok(errors.Join(q.dropGraph(r), q.run(r.operations)))
+	}
+	q.pending, q.sent = q.pending[:0], q.used
+}
+
+func (q *queue) replay(t *driver.Thread, r *recording) (err error) {
 	stream := driver.Stream(q.stream.Handle())
-	if q.graph == 0 {
+	if r.graph == 0 {
 		q.device.lock.Lock()
-		q.graph, err = t.Capture(stream, q.runPrevious)
+		r.graph, err = t.Capture(stream, func() error { return q.run(r.operations) })
 		q.device.lock.Unlock()
 	}
 	if err != nil {
 		return err
 	}
-	return t.Replay(q.graph, stream)
+	return t.Replay(r.graph, stream)
 }
 
-func (q *queue) dropGraph() error {
-	graph := q.graph
-	if q.graph = 0; graph == 0 {
+func (q *queue) dropGraph(r *recording) error {
+	graph := r.graph
+	if r.graph = 0; graph == 0 {
 		return nil
 	}
 	return q.launcher.Context.Do(func(t *driver.Thread) error { return t.DestroyGraph(graph) })
 }
 
-func (q *queue) runPrevious() (err error) {
-	for i := 0; i < len(q.previous) && err == nil; i++ {
-		o := &q.previous[i]
+func (q *queue) run(operations []operation) (err error) {
+	for i := 0; i < len(operations) && err == nil; i++ {
+		o := &operations[i]
 		if o.packed == nil {
 			err = q.launcher.Queue(&o.launch)
 		} else if err = errors.Join(q.bind(&q.dst, &o.dst), q.bind(&q.x, &o.x)); err == nil {

@@ -93,6 +93,7 @@ DEVICE void startBulkCopy(u8* target, const u8* source, u32 bytes, Gate* gate) {
   updateGate(gate, 0, -int(bytes));
 }
 
+DEVICE void startStreamingCopy(u8* target, const u8* source, u32 bytes, Gate* gate) { startBulkCopy(target, source, bytes, gate); }
 DEVICE bool electOne() { return threadIndex() % 32 == 0; }
 DEVICE void giveUpRegisters() {}
 DEVICE void takeRegisters() {}

@@ -12,11 +12,13 @@ const (
 	// MaxHeadDim is the longest query, key or value.
 	MaxHeadDim  = 512
 	headPadding = 16
-	tileTokens  = usualThreads
+	// A group of Attend takes so many heads, and so many elements of their values.
+	groupHeads, groupValues = octet, 128
+	shareBytes              = 4*groupValues + 16
 	// Up to splitGroups keep a GPU busy: with fewer heads and tokens, each head's positions are shared out.
-	splitGroups = 512
+	splitGroups, mostSplits = 128, 32
 	// AttentionScratchBytes must be zero at first. Counters come first, and each launch leaves them so.
-	AttentionScratchBytes = splitGroups * (4 + 4*MaxHeadDim + 16)
+	AttentionScratchBytes = splitGroups * (4 + groupHeads*shareBytes)
 )
 
 // Token is where one token's key and value go.
@@ -41,12 +43,18 @@ type Attending struct {
 	Scratch                driver.Address
 }
 
+// attending is the settings of the kernels of attention, which stay the same throughout a model.
+type attending struct {
+	queryHeads, keyHeads uint32
+	keyDim, valueDim     uint16
+	ropeStart, ropePairs uint16
+	adjacent             bool
+}
+
 type attentionParams struct {
 	dst, query, key, value, tokens, angles, sinks driver.Address
 	partials, arrivals                            driver.Address
-
-	heads, keyHeads, keyDim, valueDim, window, splits uint32
-	ropeStart, pairs, adjacent, firstRow              uint32
+	window, splits, firstRow                      uint32
 }
 
 var _ [unsafe.Sizeof(union{}) - unsafe.Sizeof(attentionParams{})]byte
@@ -54,17 +62,15 @@ var _ [unsafe.Sizeof(union{}) - unsafe.Sizeof(attentionParams{})]byte
 func (a *Attending) launch(kernel string, groups, firstRow, rows, splits int) Launch {
 	l := newStep(kernel, groups)
 	l.Params.rows, l.Params.constant, l.Params.cap = uint64(rows), a.Scale, a.Cap
-	params := memberOf[attentionParams](&l.Params)
-	*params = attentionParams{
-		dst: a.Dst, query: a.Query, key: a.Key, value: a.Value, tokens: a.Tokens, sinks: a.Sinks,
+	*memberOf[attentionParams](&l.Params) = attentionParams{
+		dst: a.Dst, query: a.Query, key: a.Key, value: a.Value, tokens: a.Tokens, angles: a.Angles, sinks: a.Sinks,
 		arrivals: a.Scratch, partials: a.Scratch + 4*splitGroups,
-		heads: uint32(a.Heads), keyHeads: uint32(a.KVHeads), keyDim: uint32(a.HeadDim), valueDim: uint32(a.ValueDim),
 		window: uint32(a.Window), splits: uint32(splits), firstRow: uint32(firstRow),
 	}
+	v := &l.Variant
+	v.attending = attending{queryHeads: uint32(a.Heads), keyHeads: uint32(a.KVHeads), keyDim: uint16(a.HeadDim), valueDim: uint16(a.ValueDim)}
 	if r := a.Rope; r != nil {
-		if params.angles, params.ropeStart, params.pairs = a.Angles, uint32(r.Start), uint32(len(r.Frequencies)); r.Adjacent {
-			params.adjacent = 1
-		}
+		v.ropeStart, v.ropePairs, v.adjacent = uint16(r.Start), uint16(len(r.Frequencies)), r.Adjacent
 	}
 	return l
 }
@@ -80,21 +86,25 @@ func Rotate(x Matrix, headDim int, rope *architecture.Rope, angles driver.Addres
 // Remember stores the keys and values of all rows. It comes first.
 func (a *Attending) Remember() Launch { return a.launch("remember", a.Rows*a.KVHeads, 0, a.Rows, 1) }
 
-// Attend takes rows of any sequences, of at most longest tokens. The launch stays
-// the same while that stays within a tile, so that a graph can be replayed.
-func (a *Attending) Attend(firstRow, rows, longest int) Launch {
-	if a.Window > 0 {
-		longest = min(longest, a.Window)
+// Attend takes rows of any sequences. The launch does not depend on their lengths, so that a graph can be replayed.
+func (a *Attending) Attend(firstRow, rows int) Launch {
+	parts := shapes.CeilDiv(a.Heads/a.KVHeads, groupHeads)
+	heads, items := shapes.CeilDiv(a.Heads/a.KVHeads, parts), rows*a.KVHeads*parts*shapes.CeilDiv(a.ValueDim, groupValues)
+	splits := min(max(splitGroups/items, 1), mostSplits)
+	l := a.launch("attend", items*splits, firstRow, rows, splits)
+	v := &l.Variant
+	if v.blockRows = uint8(heads); a.HeadDim <= groupValues {
+		v.residents = 2 // which leaves registers for a product to start beside it
 	}
-	splits := max(min(shapes.CeilDiv(longest, tileTokens), splitGroups/(rows*a.Heads)), 1)
-	l := a.launch("attend", rows*a.Heads*splits, firstRow, rows, splits)
-	l.Variant.residents = 3
+	queryBytes := 2 * warpSize * shapes.CeilDiv(a.HeadDim, warpSize)
+	v.sharedBytes = uint32(heads*usualThreads/warpSize*shareBytes + 2*(heads+1)*queryBytes + 2*MaxHeadDim)
 	return l
 }
 
 // Decode is Remember and Attend at once, where no two rows are of one sequence.
-func (a *Attending) Decode(longest int) Launch {
-	l := a.Attend(0, a.Rows, longest)
+// It reads the earlier tokens without waiting, so the work that stored them must have ended.
+func (a *Attending) Decode() Launch {
+	l := a.Attend(0, a.Rows)
 	l.Variant.single = true
 	return l
 }
@@ -110,7 +120,6 @@ func (a *Attending) AttendPrompt(firstRow, rows int) Launch {
 	const groupRows, rowPadding = 64, 16
 	l := a.launch("prompt", shapes.CeilDiv(rows, groupRows)*a.Heads, firstRow, rows, 1)
 	v := &l.Variant
-	v.keySteps, v.valueSteps = uint8(shapes.CeilDiv(a.HeadDim, headPadding)), uint8(shapes.CeilDiv(a.ValueDim, headPadding))
 	v.warps, v.residents, v.sharedBytes = 4, 2, uint32(2*groupRows*(TokenBytes(a.Attention)/a.KVHeads+rowPadding))
 	return l
 }

@@ -26,6 +26,8 @@ const (
 	normLookaheadBytes = 6 << 20
 	// stepEagerBytes are as eagerBytes. On 2048x4096, a norm ran at 0.66 with none, 0.75 with this, and 0.73 with twice as much.
 	stepEagerBytes = 4 << 20
+	// Groups of normThreads took a norm on 2048x4096 from 0.75 to 0.78.
+	normThreads = 128
 	// Up to smallGateBytes, a thread takes one run, which took SwiGLU on 2048x4096 from 0.78 to 0.97.
 	smallGateBytes = 32 << 20
 )
@@ -38,10 +40,13 @@ type Step struct {
 	Stride  int            // between the rows of those two, in elements
 	Weight  driver.Address
 	Epsilon float32
+	// Factors has room for an F32 for each row. A norm that is computed twice keeps its rows' factors there.
+	Factors driver.Address
 }
 
 type fusedParams struct {
 	other, weight, values driver.Address
+	factors               driver.Address
 	lookahead             int64  // in bytes
 	lookers               uint32 // how many groups have a row that far ahead
 	stride, rowRuns       uint32
@@ -125,7 +130,11 @@ func (p *Plan) addStep(step *Step, s settings, params Params, wholeRows bool) {
 	if s.teamShift = log2(shapes.CeilDiv(runs, slots)); s.teamShift < log2(warpSize) {
 		s.teamShift = log2(min(runs, warpSize)) // a block's runs are in one slot
 	}
-	s.slots, s.threadShift = uint8(shapes.CeilDiv(runs, 1<<s.teamShift)), max(s.teamShift, log2(usualThreads))
+	threads := usualThreads
+	if step.Fusion == Norm {
+		threads = normThreads
+	}
+	s.slots, s.threadShift = uint8(shapes.CeilDiv(runs, 1<<s.teamShift)), max(s.teamShift, log2(threads))
 	perGroup, inputs := 1<<(s.threadShift-s.teamShift), 2
 	if step.Fusion == Norm || step.Fusion == identity {
 		inputs = 1
@@ -135,6 +144,7 @@ func (p *Plan) addStep(step *Step, s settings, params Params, wholeRows bool) {
 	params.perRow, params.eagerGroups = newDivisor(pieces), uint32(stepEagerBytes/(inputs*perGroup*length*x.size()))
 	f := memberOf[fusedParams](&params)
 	f.other, f.weight, f.epsilon, f.inverseCols = step.Other, step.Weight, step.Epsilon, 1/float32(x.Cols)
+	f.factors = step.Factors
 	if f.stride, f.rowRuns = uint32(step.Stride/run), uint32(shapes.CeilDiv(x.Cols, run)); s.ragged {
 		f.stride = uint32(step.Stride)
 	}

@@ -161,7 +161,7 @@ func eachText(t *testing.T, test func(t *testing.T, kernel string, target Target
 			x := job.X
 			a, row := Attending{Attention: &architecture.Attention{Heads: 1, KVHeads: 1, HeadDim: 192, ValueDim: 128}, Rows: 1}, x
 			row.Rows = 1
-			p.Launches = []Launch{a.Remember(), a.Attend(0, 1, 1), a.AttendPrompt(0, 1), GatherRows(x, x, 0), MeasureRows(0, x), Rotate(x, 64, nil, 0),
+			p.Launches = []Launch{a.Remember(), a.Attend(0, 1), a.AttendPrompt(0, 1), GatherRows(x, x, 0), MeasureRows(0, x), Rotate(x, 64, nil, 0),
 				Activate(x, x, x, architecture.Activation{}), (&Normalizing{X: x}).Launch(),
 				MultiplyUnquantized(row, row, x, 0), AddMoments(x, x, x), MultiplyFloats(x, x, x, false)}
 		},

@@ -31,6 +31,8 @@ type Launch struct {
 type Launcher struct {
 	Context driver.Context
 	Queue   func(*Launch) error
+	// Interleaved may be set before the first product, and is then true of them all.
+	Interleaved bool
 }
 
 // Plan is the work of one operation, in order. Its methods start it afresh and

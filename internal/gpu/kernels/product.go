@@ -15,12 +15,13 @@ type multiplying struct {
 	grouped                bool // rows belong to experts, by counts on the device
 	single                 bool // there is one row of activations, or in attention one for each sequence
 	staged, yields         bool // as in Tiling
-	bulk                   bool // the copy engine fetches the weights
+	bulk, streams          bool // the copy engine fetches the weights; each is read once
 
 	blockRows, warpTiles, warpsAcross, warpsDeep, stages uint8 // as in Tiling
 
-	transposed           bool  // a dense product's factors have a row for each term of its sums
-	keySteps, valueSteps uint8 // a head's lengths, in sixteens
+	transposed       bool       // a dense product's factors have a row for each term of its sums
+	otherType        dtype.Type // of a step's second operand
+	paired, centered bool       // a step has one; a norm has a bias
 
 	warps, residents uint8 // in a group, and how many groups must fit a multiprocessor's registers
 	roomy            bool
@@ -46,6 +47,9 @@ type Product struct {
 	// Counts, unless 0, is the address of an int32 for each expert: its rows of X.
 	Counts  driver.Address
 	Scratch driver.Address
+	// Interleaved products have other kernels between them, which start early. Each product then keeps
+	// its multiprocessors to itself: if two groups could meet on one, 4096x14336 took 14 µs instead of 8.
+	Interleaved bool
 }
 
 func (job *Product) exact() bool { return job.X.DType == dtype.Int8 }

@@ -74,6 +74,7 @@ func (t Tiling) apply(s *settings, job *Product) {
 	s.blockRows, s.warpTiles, s.warpsAcross, s.warpsDeep = uint8(t.BlockRows), uint8(t.WarpTiles), uint8(t.WarpsAcross), uint8(t.WarpsDeep)
 	s.stages, s.residents, s.sharedBytes = uint8(t.Stages), uint8(t.Residents), uint32(max(t.sharedBytes(job), t.LeastShared))
 	s.bulk, s.staged, s.yields, s.warps = t.Bulk, t.staged(job), t.Yields, uint8(t.warps())
+	s.streams = t.Bulk && job.rowBlocks(t.BlockRows) == 1
 	s.slotBytes = uint16(t.slotBytes(job))
 	s.single, s.teamShift = job.X.Rows == 1 && !t.Wide, log2(t.groupCols()/4)
 	switch {
@@ -186,6 +187,8 @@ func (c Chip) tileNarrow(job *Product, rows, blocks int) Tiling {
 	for !c.fit(&t, job, stages, 2) && t.Residents > 1 {
 		t.Residents--
 	}
-	t.LeastShared = c.SharedBytes / (t.Residents + 1)
+	if t.LeastShared = c.SharedBytes / (t.Residents + 1); t.Yields && job.Interleaved {
+		t.LeastShared = c.SharedBytes / 2
+	}
 	return t
 }

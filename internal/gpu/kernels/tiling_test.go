@@ -46,6 +46,18 @@ func TestProductsKeepEveryMultiprocessorBusy(t *testing.T) {
 	}
 }
 
+func TestInterleavedProductsDoNotShareAMultiprocessor(t *testing.T) {
+	for interleaved, want := range map[bool]int{false: 2, true: 1} {
+		var p Plan
+		job := productFor(t, "int4", 1, 4096, 14336)
+		job.Interleaved = interleaved
+		p.Multiply(job, h200.Tile(job))
+		if got := (228 << 10) / (p.Launches[0].Variant.SharedBytes() + 1<<10); got != want {
+			t.Errorf("with Interleaved %v, %d groups fit, want %d", interleaved, got, want)
+		}
+	}
+}
+
 func TestTilingsFitTheirChip(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 3))
 	chips := []Chip{h200, {Hopper, 16, 227 << 10}, {80, 108, 163 << 10}, {89, 20, 99 << 10}, {90, 170, 99 << 10}}

@@ -14,9 +14,9 @@ const (
 	manyRows = 48
 )
 
-// MultiplyUnquantized takes x in BF16, weights in BF16 whose rows are padded with zeros, and any bias in F32.
+// MultiplyUnquantized takes dst and x in BF16, weights in BF16 whose rows are padded with zeros, and any bias in F32.
 func MultiplyUnquantized(dst, x, weights Matrix, bias driver.Address) Launch {
-	step := stepParams{dst: dst.from(0), x: x.from(0), other: weights.from(0), bias: bias, depth: uint32(x.Cols)}
+	step := stepParams{dst: dst.operand(), x: x.operand(), other: weights.operand(), bias: bias, depth: uint32(x.Cols)}
 	if x.Rows >= manyRows {
 		return denseProduct(dst, x, step)
 	}
@@ -38,7 +38,7 @@ func (m *Matrix) isRagged() bool { return m.Cols%octet != 0 || !m.aligned(octet)
 // AddMoments adds xᵀy to sums, which are F32. The others are BF16. If they are the same,
 // some of what lies below the diagonal is left out.
 func AddMoments(sums, x, y Matrix) Launch {
-	step := stepParams{dst: sums.from(0), x: x.from(0), other: y.from(0), depth: uint32(x.Rows)}
+	step := stepParams{dst: sums.operand(), x: x.operand(), other: y.operand(), depth: uint32(x.Rows)}
 	if x == y {
 		step.kind = 1
 	}
@@ -57,7 +57,7 @@ func denseProduct(dst, x Matrix, step stepParams) Launch {
 
 // MultiplyFloats stores ab in dst, or aᵀb. All are F32.
 func MultiplyFloats(dst, a, b Matrix, transposed bool) Launch {
-	l := bySquares("floatproduct", dst, stepParams{dst: dst.from(0), x: a.from(0), other: b.from(0), depth: uint32(b.Rows)})
+	l := bySquares("floatproduct", dst, stepParams{dst: dst.operand(), x: a.operand(), other: b.operand(), depth: uint32(b.Rows)})
 	l.Variant.transposed = transposed
 	return l
 }

@@ -31,6 +31,7 @@ type settings struct {
 	arithmetic
 	geometry
 	multiplying
+	attending
 }
 
 // arithmetic is the part of a recipe that decides which instructions run.
@@ -195,7 +196,10 @@ func (s settings) list(t Target) []setting {
 		{"result", uint32(s.result)}, flag("exact", s.exact), flag("grouped", s.grouped), flag("bulk", s.bulk), flag("staged", s.staged), flag("yields", s.yields), flag("single", s.single),
 		{"blockRows", uint32(s.blockRows)}, {"warpTiles", uint32(s.warpTiles)}, {"warpsAcross", uint32(s.warpsAcross)},
 		{"warpsDeep", uint32(s.warpsDeep)}, {"stages", uint32(s.stages)}, {"slotBytes", uint32(s.slotBytes)},
-		flag("transposed", s.transposed), {"keySteps", uint32(s.keySteps)}, {"valueSteps", uint32(s.valueSteps)},
+		flag("transposed", s.transposed), {"otherType", uint32(s.otherType)}, flag("paired", s.paired), flag("centered", s.centered), flag("streams", s.streams),
+
+		{"queryHeads", s.queryHeads}, {"keyHeads", s.keyHeads}, {"keyDim", uint32(s.keyDim)}, {"valueDim", uint32(s.valueDim)},
+		{"ropeStart", uint32(s.ropeStart)}, {"ropePairs", uint32(s.ropePairs)}, flag("adjacent", s.adjacent),
 	}
 }
 

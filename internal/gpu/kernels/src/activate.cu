@@ -19,10 +19,11 @@ DEVICE float activated(const Params& p, float gate, float up) {
 
 KERNEL(activate) {
   const RowStep& s = p.step;
-  u64 index = u64(groupIndex()) * threads() + threadIndex();
+  Place at = ownPlace(p);
   if (yields()) letSuccessorStart();
   awaitPredecessor();
-  if (index >= p.count) return;
-  float up = s.other.data ? loadFloat(BF16, s.other.data, index) : 1;
-  storeFloat(BF16, s.dst.data, index, activated(p, loadFloat(BF16, s.x.data, index), up));
+  if (at.row >= p.rows) return;
+  Quad gate = loadQuad(BF16, s.x, at), up = paired() ? loadQuad(BF16, s.other, at) : Quad{{1, 1, 1, 1}};
+  UNROLL for (int i = 0; i < 4; i++) gate[i] = activated(p, gate[i], up[i]);
+  storeQuad(BF16, s.dst, at, gate);
 }

@@ -5,17 +5,21 @@ enum Combining : u32 { Gathering, Adding };
 
 KERNEL(combine) {
   const RowStep& s = p.step;
-  u64 index = u64(groupIndex()) * threads() + threadIndex(), row = quotient(index, p.perRow);
-  u32 col = index - row * p.cols;
+  Place own = ownPlace(p), chosen = own;
   if (yields()) letSuccessorStart();
   awaitPredecessor();
-  if (index >= p.count) return;
-  u64 chosen = s.indices ? s.indices[row] : row;
-  float weight = s.weight ? s.weight[row] : 1;
+  if (own.row >= p.rows) return;
+  if (s.indices) chosen.row = s.indices[own.row];
+  float weight = s.weight ? s.weight[own.row] : 1;
+  Quad x = {}, other = {};
   if (s.kind == Adding) {
-    setValue(s.dst, chosen, col, valueAt(s.dst, chosen, col) + valueAt(s.x, row, col) * weight);
-  } else {
-    float x = s.x.data ? valueAt(s.x, u32(chosen) / s.repeat, col) : 0;
-    setValue(s.dst, row, col, (s.other.data ? x - valueAt(s.other, row, col) : x) * weight);
+    x = loadQuad(dense(), s.x, own), other = loadQuad(result(), s.dst, chosen);
+    UNROLL for (int i = 0; i < 4; i++) x[i] = other[i] + x[i] * weight;
+    return storeQuad(result(), s.dst, chosen, x);
   }
+  if (s.repeat > 1) chosen.row /= s.repeat;
+  if (s.x.data) x = loadQuad(dense(), s.x, chosen);
+  if (paired()) other = loadQuad(otherType(), s.other, own);
+  UNROLL for (int i = 0; i < 4; i++) x[i] = (x[i] - other[i]) * weight;
+  storeQuad(result(), s.dst, own, x);
 }

@@ -1,7 +1,7 @@
 // Computes RMSNorm or SwiGLU, and stores the values or quantizes them while they
 // are still in registers. A team of threads holds a row, or under SwiGLU a piece
 // of one, in runs of 32 bytes. The values do not depend on what is done with them.
-#include "runs.cuh"
+#include "nibbles.cuh"
 
 constexpr u32 fusedSlots = 2, fusedWords = 8;
 
@@ -93,26 +93,6 @@ DEVICE float teamSum(float value, u32* perWarp) {
   return teamShift() <= 5 ? value : laneSum(asFloat(shareAmongWarps(asBits(value), perWarp)), teamShift() - 5);
 }
 
-// Scaling BF16 by a power of two is exact, so MXFP4 can be encoded a pair at a time. The peak must show any NaN.
-DEVICE bool encodesPairs() {
-  return dense() == BF16 && elem() == E2M1 && (rule() == Exponent || rule() == RoundUp) && !skipsNaN() && !tiesToZero() && !plusZero();
-}
-
-// The code of y is the least of 2y, y+2, y/2+4 and 7, and adding 128 rounds those.
-DEVICE void writePairs(u8* target, const Run& run, float factor) {
-  u32 twofold = toBF16Pair(2 * factor, 2 * factor), once = toBF16Pair(factor, factor), half = toBF16Pair(factor / 2, factor / 2);
-  auto encode = [&](u32 pair) {
-    u32 y = magnitudePair(pair), low = minBF16Pair(fmaPair(y, twofold, 0x43004300), fmaPair(y, once, 0x43024302));
-    return minBF16Pair(minBF16Pair(low, fmaPair(y, half, 0x43044304)), 0x43074307);
-  };
-  u32 quads[maxQuads];
-  UNROLL for (u32 q = 0; q < maxQuads; q++) {
-    u32 a = run.word[2 * q], b = run.word[2 * q + 1];
-    quads[q] = permute(encode(a), encode(b), 0x6420) | (permute(a, b, 0x7531) >> 4 & 0x08080808);
-  }
-  storeCodes(target, quads, 4 * maxQuads);
-}
-
 template <class Work>
 DEVICE void eachSlot(Work work) {
   UNROLL for (u32 i = 0; i < fusedSlots; i++) {
@@ -142,7 +122,8 @@ DEVICE void compute(Run (&runs)[fusedSlots], const Params& p, const Slot (&at)[f
   if (fusion() == SwiGLU) eachSlot([&](u32 i) { changeAndMultiply(runs[i], others[i], [](float x) { return x * roughSigmoid(x); }); });
   if (fusion() > AddAndNorm) return;
 
-  float sum = -0.0f;
+  bool known = pass() == Encode;  // the pass that measured has left the row's factor
+  float sum = -0.0f, factor = known ? f.factors[at[0].row] : 0;
   eachSlot([&](u32 i) {
     if (paired) add(runs[i], others[i]);
     if (paired && pass() != Measure) storeValues(p, at[i], locate(f.other, at[i], f.stride), runs[i]);
@@ -150,7 +131,8 @@ DEVICE void compute(Run (&runs)[fusedSlots], const Params& p, const Slot (&at)[f
     sum += at[i].live ? squares : 0;
   });
   eachSlot([&](u32 i) { others[i] = loadValues(p, at[i], locate(f.weight, at[i], 0)); });
-  float factor = roughInverseRoot(teamSum(sum, perWarp) * f.inverseCols + f.epsilon);
+  if (!known) factor = roughInverseRoot(teamSum(sum, perWarp) * f.inverseCols + f.epsilon);
+  if (pass() == Measure && at[0].live && at[0].run == 0) f.factors[at[0].row] = factor;
   eachSlot([&](u32 i) {
     if (i == 0 || at[i].live) changeAndMultiply(runs[i], others[i], [&](float x) { return x * factor; });
   });
@@ -192,7 +174,7 @@ KERNEL(fused) {
     if (!at[i].live) return;
     if (!wholeRows && (lane & ((1u << blockShift) - 1)) == 0) storeScale(copy, row * u32(copy.gridCols) + (at[i].run >> blockShift), scale);
     u8* target = copy.codes + u64(row * f.rowRuns + at[i].run) * (runLength() >> packShift());
-    if (encodesPairs() && peaks[i] < infinityBits && scale.factor < 0x1p127f) return writePairs(target, runs[i], scale.factor);
+    if (writeNibbles(target, runs[i], asFloat(peaks[i]), scale.factor)) return;
     Divider divider = newDivider(scale.factor, asFloat(peaks[i]));
     writeRun(target, runs[i], runLength(), 0, [&](float (&x)[4], int) { scaleQuad(x, divider); });
   });

@@ -118,6 +118,13 @@ DEVICE void startBulkCopy(u8* target, const u8* source, u32 bytes, Gate* gate) {
                ::"r"(sharedAddress(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(sharedAddress(gate)) : "memory");
 }
 
+// The same for bytes that are read once, which the L2 cache then drops before any others.
+DEVICE void startStreamingCopy(u8* target, const u8* source, u32 bytes, Gate* gate) {
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; // sm_90a\n"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; } // sm_90a"
+               ::"r"(sharedAddress(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(sharedAddress(gate)) : "memory");
+}
+
 // Four warps multiply together, without waiting. Their products form batches too.
 DEVICE void beginProducts() { asm volatile("wgmma.fence.sync.aligned; // sm_90a" ::: "memory"); }
 DEVICE void endProducts() { asm volatile("wgmma.commit_group.sync.aligned; // sm_90a" ::: "memory"); }

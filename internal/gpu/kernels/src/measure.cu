@@ -6,9 +6,9 @@ KERNEL(measure) {
   float squares = 0, peak = 0;
   awaitPredecessor();
   for (u32 col = threadIndex(); col < u32(p.cols); col += threads()) {
-    float x = valueAt(s.x, groupIndex(), col);
+    float x = loadFloat(dense(), s.x.data, u64(groupIndex()) * s.x.stride + col);
     squares += x * x, peak = maxKeepingNaN(peak, fabsf(x));
   }
   squares = groupSum(squares), peak = acrossGroup(peak, 0, [](float a, float b) { return maxKeepingNaN(a, b); });
-  if (threadIndex() < 2) setValue(s.dst, groupIndex(), threadIndex(), threadIndex() == 0 ? squares : peak);
+  if (threadIndex() < 2) storeFloat(F32, s.dst.data, 2 * groupIndex() + threadIndex(), threadIndex() == 0 ? squares : peak);
 }

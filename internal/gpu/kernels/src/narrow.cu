@@ -32,7 +32,7 @@ struct Ring {
 
   MEMBER void refill(u32 i) {
     if (bulk()) {
-      if (left > 0 && electOne()) announce(filled + i, bytes), startBulkCopy(slot(i), source, bytes, filled + i);
+      if (left > 0 && electOne()) announce(filled + i, bytes), streams() ? startStreamingCopy(slot(i), source, bytes, filled + i) : startBulkCopy(slot(i), source, bytes, filled + i);
     } else {
       u8* target = slot(i);
       ROLLED for (u32 at = 16 * laneIndex(); at < (left > 0 ? bytes : 0); at += 512) startCopy(target + at, source + at);

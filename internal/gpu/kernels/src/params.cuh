@@ -51,6 +51,7 @@ SETTING(Type, result)
 SETTING(bool, exact)
 SETTING(bool, grouped)
 SETTING(bool, bulk)
+SETTING(bool, streams)
 SETTING(bool, staged)
 SETTING(bool, yields)
 SETTING(bool, single)
@@ -61,8 +62,17 @@ SETTING(u32, warpsDeep)
 SETTING(u32, stages)
 SETTING(u32, slotBytes)
 SETTING(bool, transposed)
-SETTING(u32, keySteps)
-SETTING(u32, valueSteps)
+SETTING(Type, otherType)
+SETTING(bool, paired)
+SETTING(bool, centered)
+
+SETTING(u32, queryHeads)
+SETTING(u32, keyHeads)
+SETTING(u32, keyDim)
+SETTING(u32, valueDim)
+SETTING(u32, ropeStart)
+SETTING(u32, ropePairs)
+SETTING(bool, adjacent)
 
 template <int n>
 struct alignas(4 * n) Words {
@@ -103,15 +113,14 @@ struct Product {
   float unit;
 };
 
-// Rows of F32 if wide, and else of BF16.
 struct Operand {
   void* data;
-  u32 stride, wide;
+  u32 stride;
 };
 
 struct RowStep {
   Operand dst, x, other;
-  const float *weight, *bias;
+  float *weight, *bias;
   const int* indices;
   u32 repeat, kind;
   u32 depth;  // the terms of a product's sums
@@ -130,9 +139,7 @@ struct Attention {
   const float *angles, *sinks;
   Words<4>* partials;
   u32* arrivals;
-  u32 heads, keyHeads, keyDim, valueDim, window, splits;
-  u32 ropeStart, pairs, adjacent;
-  u32 firstRow;
+  u32 window, splits, firstRow;
 };
 
 struct Params {
@@ -169,6 +176,7 @@ struct Params {
     } gather;
     struct {
       void *other, *weight, *values;
+      float* factors;
       long long lookahead;
       u32 lookers, stride, rowRuns;
       float epsilon, inverseCols;

@@ -6,22 +6,30 @@
 constexpr u32 promptTile = 64, mostKeySteps = 12, mostValueSteps = 8;
 
 // Shared memory has two tiles of cache entries, which take turns. The queries pass through the second.
-DEVICE u32 entryRuns() { return 2 * (keySteps() + valueSteps()); }
+DEVICE u32 entryRuns() { return entryLength() / 8; }
 DEVICE u32 entryStride() { return 16 * (entryRuns() + 1); }
 DEVICE u8* entryTile(u32 turn) { return sharedMemory() + turn % 2 * promptTile * entryStride(); }
 
 // Positions from end on are unwritten, and might hold NaN, so they repeat the last.
-DEVICE void fetchEntries(u8* tile, const Attention& a, const Token& token, u32 keyHead, u32 first, u32 end) {
+DEVICE void fetchEntries(u8* tile, const Token& token, u32 keyHead, u32 first, u32 end) {
   ROLLED for (u32 i = threadIndex(); i < promptTile * entryRuns() && first < end; i += threads()) {
     u32 entry = i / entryRuns(), run = i % entryRuns();
-    startCopy(tile + entry * entryStride() + 16 * run, reinterpret_cast<const u8*>(entryAt(a, token, min(first + entry, end - 1), keyHead) + 8 * run));
+    startCopy(tile + entry * entryStride() + 16 * run, reinterpret_cast<const u8*>(entryAt(token, min(first + entry, end - 1), keyHead) + 8 * run));
   }
 }
 
-template <class Combine>
-DEVICE float acrossRow(float value, Combine with) {
-  UNROLL for (u32 mask = 1; mask < 4; mask *= 2) value = with(value, asFloat(shuffleXor(asBits(value), mask)));
-  return value;
+// A thread turns one element of eight rows at a time, whose latencies overlap.
+DEVICE void shareQueries(const Attention& a, u32 head, u32 firstRow, u32 rows) {
+  constexpr u32 batch = 8;
+  ROLLED for (u32 i = threadIndex(); i < promptTile / batch * 16 * keySteps(); i += threads()) {
+    u32 top = i / (16 * keySteps()) * batch, col = i % (16 * keySteps());
+    float x[batch];
+    UNROLL for (u32 j = 0; j < batch; j++) {
+      u32 row = firstRow + min(top + j, rows - 1);
+      x[j] = turnAt(a, row, col).of(a.query + (u64(row) * queryHeads() + head) * keyDim());
+    }
+    UNROLL for (u32 j = 0; j < batch; j++) storeFloat(BF16, entryTile(1) + (top + j) * entryStride(), col, x[j]);
+  }
 }
 
 // Turns the scores of one of a lane's two rows into weights, and returns what earlier ones fade by.
@@ -36,7 +44,7 @@ DEVICE float weighScores(const Params& p, u32 (&scores)[8][4], u32 half, u32 fir
     if (first + i / 2 * 8 + threadIndex() % 4 * 2 + i % 2 - oldest > position - oldest) x[i] = minusInfinity();
     greatest = maxSkippingNaN(greatest, x[i]);
   }
-  greatest = acrossRow(greatest, [](float a, float b) { return maxSkippingNaN(a, b); });
+  greatest = rowMax(greatest);
   float fade = roughExp(softmax.greatest - greatest);
   softmax = {greatest, softmax.total * fade};
   UNROLL for (u32 i = 0; i < 16; i++) {
@@ -49,28 +57,24 @@ DEVICE float weighScores(const Params& p, u32 (&scores)[8][4], u32 half, u32 fir
 KERNEL(prompt) {
   const Attention& a = p.attention;
   // The last tokens see the most, and go first.
-  u32 head = groupIndex() % a.heads, top = (groupCount() - 1 - groupIndex()) / a.heads * promptTile, keyHead = head / (a.heads / a.keyHeads);
+  u32 head = groupIndex() % queryHeads(), top = (groupCount() - 1 - groupIndex()) / queryHeads() * promptTile, keyHead = head / (queryHeads() / keyHeads());
   u32 firstRow = a.firstRow + top, rows = min(u32(p.rows) - top, promptTile), warpTop = threadIndex() / 32 * 16, line = warpTop + threadIndex() % 32 / 4;
   awaitPredecessor();
   Token token = a.tokens[firstRow];
   u32 first = firstSeen(a, token.position), end = token.position + rows;
-  fetchEntries(entryTile(0), a, token, keyHead, first, end);
-  ROLLED for (u32 i = threadIndex(); i < promptTile * 16 * keySteps(); i += threads()) {
-    u32 own = i / (16 * keySteps()), col = i % (16 * keySteps()), row = firstRow + min(own, rows - 1);
-    storeFloat(BF16, entryTile(1) + own * entryStride(), col, rotated(a, a.query + (u64(row) * a.heads + head) * a.keyDim, row, col));
-  }
+  fetchEntries(entryTile(0), token, keyHead, first, end);
+  shareQueries(a, head, firstRow, rows);
   barrier();
   u32 queries[mostKeySteps][4] = {}, mixed[2 * mostValueSteps][4] = {};
   UNROLL for (u32 i = 0; i < mostKeySteps; i++) {
     if (i < keySteps()) loadFragment(queries[i], entryTile(1) + warpTop * entryStride() + 32 * i, entryStride(), false, false);
   }
 
-  // The start is finite, since a window can hide a whole tile from a row.
-  Softmax softmax[2] = {{-1e30f, 0}, {-1e30f, 0}};
+  Softmax softmax[2] = {emptySoftmax(), emptySoftmax()};
   ROLLED for (u32 turn = 0; first < end; turn++, first += promptTile) {
     awaitCopies();
     barrier();
-    fetchEntries(entryTile(turn + 1), a, token, keyHead, first + promptTile, end);
+    fetchEntries(entryTile(turn + 1), token, keyHead, first + promptTile, end);
     u32 scores[8][4] = {}, right[4];
     UNROLL for (u32 step = 0; step < mostKeySteps; step++) {
       if (step == keySteps()) break;
@@ -96,12 +100,12 @@ KERNEL(prompt) {
   }
 
   UNROLL for (u32 half = 0; half < 2; half++) {
-    softmax[half].total = acrossRow(softmax[half].total, [](float x, float y) { return x + y; });
+    softmax[half].total = rowSum(softmax[half].total);
     float inverse = inverseTotal(a, head, softmax[half]);
-    u16* dst = a.dst + (u64(firstRow + line + 8 * half) * a.heads + head) * a.valueDim;
+    u16* dst = a.dst + (u64(firstRow + line + 8 * half) * queryHeads() + head) * valueDim();
     UNROLL for (u32 i = 0; i < 4 * mostValueSteps; i++) {
       u32 col = i / 2 * 8 + threadIndex() % 4 * 2 + i % 2;
-      if (i / 4 < valueSteps() && line + 8 * half < rows && col < a.valueDim) storeFloat(BF16, dst, col, asFloat(mixed[i / 2][2 * half + i % 2]) * inverse);
+      if (i / 4 < valueSteps() && line + 8 * half < rows && col < valueDim()) storeFloat(BF16, dst, col, asFloat(mixed[i / 2][2 * half + i % 2]) * inverse);
     }
   }
 }

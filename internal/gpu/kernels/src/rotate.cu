@@ -3,9 +3,9 @@
 
 KERNEL(rotate) {
   const Attention& a = p.attention;
-  u16* head = a.dst + u64(groupIndex()) * a.keyDim;
+  u16* head = a.dst + u64(groupIndex()) * keyDim();
   awaitPredecessor();
-  float turned = rotated(a, head, groupIndex() / a.heads, threadIndex());
+  float turned = turnAt(a, groupIndex() / queryHeads(), threadIndex()).of(head);
   barrier();
-  if (threadIndex() < a.keyDim) storeFloat(BF16, head, threadIndex(), turned);
+  if (threadIndex() < keyDim()) storeFloat(BF16, head, threadIndex(), turned);
 }

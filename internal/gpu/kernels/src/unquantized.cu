@@ -48,6 +48,6 @@ KERNEL(unquantized) {
     if (row >= p.rows || output >= outputs) continue;
     float sum = s.bias ? s.bias[output] : 0;
     UNROLL for (u32 part = 0; part < denseWarps; part++) sum += parts[part][i];
-    setValue(s.dst, row, output, sum);
+    storeFloat(BF16, s.dst.data, u64(row) * outputs + output, sum);
   }
 }
