@@ -27,7 +27,9 @@ func MultiplyUnquantized(dst, x, weights Matrix, bias driver.Address) Launch {
 	}
 	blocks := shapes.CeilDiv(x.Rows, slots*octet)
 	l := newStep("unquantized", blocks*shapes.CeilDiv(weights.Rows, tileOutputs))
-	l.Variant.slots, l.Variant.ragged = uint8(slots), x.isRagged()
+	v := &l.Variant
+	v.slots, v.ragged, v.residents = uint8(slots), x.isRagged(), 2
+	v.roomy = l.Groups <= fewGroups // the L1 cache limits the loads in flight
 	l.Params.rows, l.Params.cols, l.Params.perRow = uint64(x.Rows), uint64(x.Cols), newDivisor(blocks)
 	*memberOf[stepParams](&l.Params) = step
 	return l

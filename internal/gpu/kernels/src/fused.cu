@@ -100,41 +100,42 @@ DEVICE void eachSlot(Work work) {
   }
 }
 
-// Loads the operands and leaves the step's values in runs.
-DEVICE void compute(Run (&runs)[fusedSlots], const Params& p, const Slot (&at)[fusedSlots], u32* perWarp) {
+DEVICE bool readsOther() { return fusion() == AddAndNorm || fusion() == SwiGLU; }
+
+DEVICE void loadInputs(Run (&runs)[fusedSlots], Run (&others)[fusedSlots], const Params& p, const Slot (&at)[fusedSlots]) {
   const auto& f = p.fused;
-  bool paired = fusion() == AddAndNorm || fusion() == SwiGLU;
   if (groupIndex() < p.eagerGroups) {
     eachSlot([&](u32 i) {
       prefetch(locate(p.dense, at[i], f.stride));
-      if (paired) prefetch(locate(f.other, at[i], f.stride));
+      if (readsOther()) prefetch(locate(f.other, at[i], f.stride));
     });
   }
   awaitPredecessor();
-  Run others[fusedSlots] = {};
   eachSlot([&](u32 i) {
     const u8* source = locate(p.dense, at[i], f.stride);
     runs[i] = loadValues(p, at[i], source);
-    if (paired) others[i] = loadValues(p, at[i], locate(f.other, at[i], f.stride));
+    if (readsOther()) others[i] = loadValues(p, at[i], locate(f.other, at[i], f.stride));
     // With one input, too few loads are in flight while a row is worked on. A later row's can be.
     if (fusion() == Norm && groupIndex() < f.lookers) prefetch(source + f.lookahead);
   });
-  if (fusion() == SwiGLU) eachSlot([&](u32 i) { changeAndMultiply(runs[i], others[i], [](float x) { return x * roughSigmoid(x); }); });
-  if (fusion() > AddAndNorm) return;
+}
 
-  bool known = pass() == Encode;  // the pass that measured has left the row's factor
+DEVICE void normalize(Run (&runs)[fusedSlots], const Run (&residuals)[fusedSlots], const Params& p, const Slot (&at)[fusedSlots], u32* perWarp) {
+  const auto& f = p.fused;
+  bool known = pass() == Encode && fusion() == Norm;  // with a residual, taking the first pass's factor measured slower
   float sum = -0.0f, factor = known ? f.factors[at[0].row] : 0;
   eachSlot([&](u32 i) {
-    if (paired) add(runs[i], others[i]);
-    if (paired && pass() != Measure) storeValues(p, at[i], locate(f.other, at[i], f.stride), runs[i]);
+    if (readsOther()) add(runs[i], residuals[i]);
+    if (readsOther() && pass() != Measure) storeValues(p, at[i], locate(f.other, at[i], f.stride), runs[i]);
     float squares = sumOfSquares(runs[i]);
     sum += at[i].live ? squares : 0;
   });
-  eachSlot([&](u32 i) { others[i] = loadValues(p, at[i], locate(f.weight, at[i], 0)); });
+  Run weights[fusedSlots] = {};
+  eachSlot([&](u32 i) { weights[i] = loadValues(p, at[i], locate(f.weight, at[i], 0)); });
   if (!known) factor = roughInverseRoot(teamSum(sum, perWarp) * f.inverseCols + f.epsilon);
-  if (pass() == Measure && at[0].live && at[0].run == 0) f.factors[at[0].row] = factor;
+  if (pass() == Measure && fusion() == Norm && at[0].live && at[0].run == 0) f.factors[at[0].row] = factor;
   eachSlot([&](u32 i) {
-    if (i == 0 || at[i].live) changeAndMultiply(runs[i], others[i], [&](float x) { return x * factor; });
+    if (i == 0 || at[i].live) changeAndMultiply(runs[i], weights[i], [&](float x) { return x * factor; });
   });
 }
 
@@ -150,8 +151,10 @@ KERNEL(fused) {
     u32 run = first + lane + (i << teamShift());
     at[i] = {row, min(run, f.rowRuns - 1), run < f.rowRuns && team == piece};
   }
-  Run runs[fusedSlots] = {};
-  compute(runs, p, at, perWarp[0]);
+  Run runs[fusedSlots] = {}, others[fusedSlots] = {};
+  loadInputs(runs, others, p, at);
+  if (fusion() == SwiGLU) eachSlot([&](u32 i) { changeAndMultiply(runs[i], others[i], [](float x) { return x * roughSigmoid(x); }); });
+  if (fusion() <= AddAndNorm) normalize(runs, others, p, at, perWarp[0]);
   if (pass() == Keep) return eachSlot([&](u32 i) { storeValues(p, at[i], locate(f.values, at[i], ragged() ? p.cols : f.rowRuns), runs[i]); });
 
   Global global = pass() == Measure ? Global{} : loadGlobal(p);

@@ -25,10 +25,19 @@ KERNEL(unquantized) {
   const u16* weights[2];
   UNROLL for (u32 i = 0; i < 2; i++) weights[i] = static_cast<const u16*>(s.other.data) + u64(min(16 * tile + 8 * i + line, outputs - 1)) * s.other.stride;
   u32 sums[denseSlots][4] = {};
+  // A turn's weights are fetched during the turn before, and the first ones while the last kernel ends.
+  Words<4> next[2 * denseSteps] = {};
+  auto fetch = [&](u32 col) {
+    if (col >= s.other.stride) return;
+    UNROLL for (u32 i = 0; i < 2 * denseSteps; i++) next[i] = *reinterpret_cast<const Words<4>*>(weights[i % 2] + col + i / 2 * 32);
+  };
+  u32 col = warp * denseCols + 8 * quarter;
+  fetch(col);
   awaitPredecessor();
-  ROLLED for (u32 col = warp * denseCols + 8 * quarter; col < s.other.stride; col += denseWarps * denseCols) {
+  ROLLED for (; col < s.other.stride; col += denseWarps * denseCols) {
     Words<4> w[denseSteps][2];
-    UNROLL for (u32 i = 0; i < 2 * denseSteps; i++) w[i / 2][i % 2] = *reinterpret_cast<const Words<4>*>(weights[i % 2] + col + i / 2 * 32);
+    UNROLL for (u32 i = 0; i < 2 * denseSteps; i++) w[i / 2][i % 2] = next[i];
+    fetch(col + denseWarps * denseCols);
     UNROLL for (u32 slot = 0; slot < denseSlots; slot++) {
       if (slot == slots()) break;
       UNROLL for (u32 step = 0; step < denseSteps; step++) {
