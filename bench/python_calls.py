@@ -205,8 +205,8 @@ def time_tiny(kind: str, x: Any, device: str) -> None:
     q, layer = lowbit.quantize(x, "mxfp8"), lowbit.Linear(x, "int8")
     calls = {"quantize": lambda: lowbit.quantize(x, "mxfp8"), "dequantize": q.dequantize, "Linear": lambda: layer(x)}
     if isinstance(x, Tensor):
-        subclass, module = lowbit.torch.quantize(x, "mxfp8"), lowbit.torch.Linear(32, 4, bias=False, device=device, recipe="int8")
-        dense = torch.nn.Linear(32, 4, bias=False, device=device)
+        dense = torch.nn.Linear(x.shape[1], 4, bias=False, device=device, dtype=x.dtype)
+        subclass, module = lowbit.torch.quantize(x, "mxfp8"), lowbit.torch.Linear.from_dense(dense, "int8")
         calls |= {
             "torch.quantize": lambda: lowbit.torch.quantize(x, "mxfp8"),
             "QuantizedTensor.dequantize": subclass.dequantize,
@@ -215,7 +215,7 @@ def time_tiny(kind: str, x: Any, device: str) -> None:
             "(torch.nn.Linear)": lambda: dense(x),
         }
     for name, cost in zip(calls, least([timer(call, device) for call in calls.values()], rounds=40), strict=True):
-        print(f"{kind:14}{name:28}{cost:6.1f} µs", flush=True)
+        print(f"{kind:16}{name:28}{cost:6.1f} µs", flush=True)
 
 
 def time_case(case: Case, device: str, compile_peer: bool) -> None:
@@ -246,6 +246,8 @@ def main() -> None:
         if x.is_cpu:
             time_tiny("NumPy", x.numpy(), "cpu")
         time_tiny(f"torch on {options.device}", x, options.device)
+        if x.is_cuda:  # where a product takes a second launch for float32, or if 64 does not divide the columns
+            time_tiny("the same, bf16", torch.randn(4, 64, device=x.device, dtype=torch.bfloat16), options.device)
     print(f"{'µs':30}{'Python':>9}{'Go' if options.device == 'cpu' else 'C':>9}{'':8} the reference over Python")
     for case in cases(options.device):
         if re.search(options.run, case.name):

@@ -72,7 +72,7 @@ func (p *Plan) estimateOnGPU(o *Outline, s sizes, threads int) {
 		gpu = max(gpu, float64(o.SourceBytes))
 	}
 	o.GPUMemoryBytes = int64(context + gpu)
-	onCPU := s.solving / 3 // the rest is large products
+	onCPU := s.solving / 2 // the rest is large products
 	if p.mix == nil {
 		o.MemoryBytes = int64(context + 2*(6*s.stack+14*s.widest*s.widest))
 	} else {

@@ -116,6 +116,12 @@ func (t *modelTimer) measure(r *Result, turn int, run func(tokens int) error) er
 	if err := t.prepare(r); err != nil {
 		return err
 	}
+	if t.device != (model.Device{}) { // whose driver compiles each kernel at its first use
+		t.sequence.Truncate(t.depth)
+		if err := cmp.Or(t.runTo(t.depth), run(min(turn, r.Shape[0]))); err != nil {
+			return err
+		}
+	}
 	var repeats, shares []float64
 	for total := 0.0; len(repeats) < mostRepeats && total < modelTime.Seconds(); total += repeats[len(repeats)-1] {
 		t.sequence.Truncate(t.depth)
