@@ -152,13 +152,18 @@ def compare_rows(lowbit: Lowbit, dtype: str, shape: tuple[int, int]) -> list[Rat
     return ratios
 
 
+def finite_rows_in_torch(x: torch.Tensor) -> Pair:
+    """The steps are spelled as they compile best: in float32 throughout, with no clamp and no division of the values."""
+    peak = x.abs().amax(dim=1, keepdim=True).clamp(min=1e-12)
+    return (x * (448.0 / peak)).to(FP8), peak / 448.0
+
+
 def norm_in_torch(weight: torch.Tensor, x: torch.Tensor) -> Pair:
-    normed = x.float() * torch.rsqrt(x.float().square().mean(dim=1, keepdim=True) + 1e-5)
-    return rows_in_torch(normed.to(x.dtype) * weight)
+    return finite_rows_in_torch(x.float() * torch.rsqrt(x.float().square().mean(dim=1, keepdim=True) + 1e-5) * weight.float())
 
 
 def swiglu_in_torch(gate: torch.Tensor, up: torch.Tensor) -> Pair:
-    return rows_in_torch(torch.nn.functional.silu(gate) * up)
+    return finite_rows_in_torch(gate.float() * torch.sigmoid(gate.float()) * up.float())
 
 
 def compare_step(lowbit: Lowbit, op: str, shape: tuple[int, int]) -> list[Ratio]:
@@ -166,19 +171,25 @@ def compare_step(lowbit: Lowbit, op: str, shape: tuple[int, int]) -> list[Ratio]
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     weight = random(1, shape[1])
     inputs = [(weight if op == "rmsnorm" else random(shape), random(shape)) for _ in range(sets)]
-    torch.compiler.reset()
-    step = norm_in_torch if op == "rmsnorm" else swiglu_in_torch
-    compiled = torch.compile(step, dynamic=False, options={"coordinate_descent_tuning": True})
-    kept = [compiled(*pair) for pair in inputs]
-    check_codes(f"torch.compile on {op}", kept[0][0], lowbit.compute(op, "bf16", [("fp8", x) for x in inputs[0]]), 0.1)
+    ours = lowbit.compute(op, "bf16", [("fp8", x) for x in inputs[0]])
 
-    def call(i: int) -> None:
-        kept[i % sets] = compiled(*inputs[i % sets])
+    def timed(options: dict[str, int]) -> Measure:
+        torch.compiler.reset()
+        step = norm_in_torch if op == "rmsnorm" else swiglu_in_torch
+        compiled = torch.compile(step, dynamic=False, options={"coordinate_descent_tuning": True, **options})
+        kept = [compiled(*pair) for pair in inputs]
+        check_codes(f"torch.compile on {op}", kept[0][0], ours, 0.1)
 
+        def call(i: int) -> None:
+            kept[i % sets] = compiled(*inputs[i % sets])
+
+        return partial(per_call, TURNS * sets, replayed(TURNS * sets, call))
+
+    in_loops, in_registers = timed({}), timed({"triton.multi_kernel": 1})
     return compare(
         f"GPU {op} and per-row FP8, {shape[0]}x{shape[1]}",
         partial(lowbit.seconds, f"{op}-quantize", "fp8", "bf16", shape),
-        {"torch.compile": partial(per_call, TURNS * sets, replayed(TURNS * sets, call))},
+        {"torch.compile": min(in_loops, in_registers, key=lambda measure: measure())},
     )
 
 
