@@ -83,6 +83,6 @@ func (p *planner) settleTie() {
 		head.scalesOnly = added
 	case added || words.converted() || head.converted() && head.rule < len(p.rules):
 		p.untied = true
-		p.warnf("the head is no longer tied to the embedding, since loaders share only a dense or an 8-bit table; each is stored")
+		p.warnf("the head is no longer tied to the embedding, and each is stored: loaders share them only if both are dense, or under a rule of int8 or fp8 for the embedding alone")
 	}
 }
