@@ -10,7 +10,6 @@ run once, and its cost is added to that of each case that starts from its result
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from common import measure
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -89,15 +89,6 @@ def run_peer(case: str, model: str, output: Path, text: Path, samples: int) -> N
     loaded.save_pretrained(output, save_compressed=True)
 
 
-def measure(command: list[str]) -> tuple[float, float]:
-    """Returns a command's CPU seconds and its peak MiB, by GNU time: a child of Python would inherit Python's peak."""
-    done = subprocess.run(["time", "-f", "\n%U %S %M", *command], capture_output=True, text=True, errors="replace", check=False)
-    if done.returncode != 0:
-        raise SystemExit(done.stderr[-3000:])
-    user, system, peak = map(float, done.stderr.split()[-3:])
-    return user + system, peak / 1024
-
-
 def widen(model: torch.nn.Module, _inputs: object) -> None:
     """Casts to float32 after the loader's own hook, which unpacks some formats to bf16."""
     torch.nn.Module.float(model)
@@ -138,7 +129,8 @@ def main() -> None:
             if case in OURS:
                 command = [os.environ["LOWBIT"], "quantize", model, output, *OURS[case], "--calibrate"]
                 command += [str(args.calibration), "--samples", str(args.samples), "--context", str(CONTEXT)]
-            record.write_text(json.dumps(measure(command)))
+            run = measure(command)
+            record.write_text(json.dumps([run.cpu_seconds, run.mebibytes]))
         seconds, memory = json.loads(record.read_text())
         return before[0] + seconds, max(before[1], memory)
 

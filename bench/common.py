@@ -4,7 +4,9 @@ import ctypes
 import importlib.util
 import json
 import os
+import shutil
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -51,6 +53,29 @@ def keep_freed_memory() -> None:
     if hasattr(libc, "mallopt"):
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, -1)
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a command cost, and printed."""
+
+    seconds: float
+    cpu_seconds: float
+    mebibytes: float
+    output: str
+
+
+def measure(command: Sequence[object], **environment: str) -> Run:
+    """Runs a command under GNU time, since a child of Python would inherit Python's peak memory."""
+    if shutil.which("time") is None:
+        raise SystemExit("GNU time is needed to measure memory")
+    timed, start = ["time", "-f", "\n%U %S %M", *map(str, command)], time.perf_counter()
+    done = subprocess.run(timed, env=os.environ | environment, capture_output=True, text=True, errors="replace", check=False)
+    seconds = time.perf_counter() - start
+    if done.returncode != 0:
+        raise SystemExit(f"{command} failed:\n{done.stderr[-3000:]}")
+    user, system, peak = map(float, done.stderr.split()[-3:])
+    return Run(seconds, user + system, peak / 1024, done.stdout)
 
 
 def program(name: str) -> Path:

@@ -12,16 +12,13 @@ import re
 import shutil
 import statistics
 import struct
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from common import Ratio, save
+from common import Ratio, Run, measure, save
 
 THREADS = 2
 SCHEMES = ["fp8", "fp8-block", "fp8-tensor", "int8", "int4", "int4-asym", "mxfp8", "mxfp4", "nvfp4", "ternary"]
@@ -43,22 +40,9 @@ Shapes = dict[str, tuple[int, ...]]
 Command = Sequence[str | Path]
 
 
-@dataclass(frozen=True)
-class Run:
-    seconds: float
-    mebibytes: float
-    output: str
-
-
 def run(command: Command, makes: Path) -> Run:
-    """Times a command. GNU time reads its peak memory, which a child of Python would inherit from Python."""
     shutil.rmtree(makes, ignore_errors=True)
-    start = time.perf_counter()
-    done = subprocess.run(["time", "-f", "%M", *command], capture_output=True, text=True, check=False)
-    seconds = time.perf_counter() - start
-    if done.returncode != 0:
-        raise SystemExit(f"{command} failed:\n{done.stderr}")
-    return Run(seconds, int(done.stderr.split()[-1]) / 1024, done.stdout)
+    return measure(command)
 
 
 def lowbit(*arguments: str | Path) -> Command:
@@ -240,8 +224,6 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown part {min(unknown)}")
-    if shutil.which("time") is None:
-        parser.error("GNU time is needed to measure memory")
     for part in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory(dir=arguments.dir) as work:
             PARTS[part](Path(work), arguments.only, arguments.rounds)

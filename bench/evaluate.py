@@ -6,10 +6,10 @@ Each side is a fresh process, so its time includes starting up.
 import argparse
 import json
 import os
-import subprocess
 import sys
-import time
 from pathlib import Path
+
+from common import measure
 
 CONTEXT = 512
 
@@ -36,14 +36,9 @@ def score_in_transformers(original: str, model: str, text: Path, count: int) -> 
 
 
 def print_row(name: str, command: list[str], threads: int) -> None:
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": str(threads)})
-    output = process.stdout.read() if process.stdout else b""
-    _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"{name} failed")
-    score = json.loads(output.splitlines()[-1])[-1]
-    costs = f"{time.perf_counter() - start:.1f} | {usage.ru_utime + usage.ru_stime:.1f} | {usage.ru_maxrss / 1024:.0f}"
+    run = measure(command, OMP_NUM_THREADS=str(threads))
+    score = json.loads(run.output.splitlines()[-1])[-1]
+    costs = f"{run.seconds:.1f} | {run.cpu_seconds:.1f} | {run.mebibytes:.0f}"
     print(f"| {name} | {score['perplexity']:.4f} | {score['kl']:.6f} | {costs} |", flush=True)
 
 

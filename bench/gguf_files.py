@@ -18,6 +18,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from common import measure
+
 LOWBIT = os.environ["LOWBIT"]
 CONTEXT, SAMPLES, WINDOWS = 512, 16, 4
 
@@ -104,16 +106,12 @@ def quality(make: Maker, args: argparse.Namespace) -> None:
 
 def cost(out: Path, *command: object) -> tuple[float, float, float]:
     """Returns the CPU seconds, the seconds until the output is on disk, and the MiB of memory."""
-    start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, used = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed")
+    run, start = measure(command), time.perf_counter()
     with out.open() as file:
         os.fsync(file)
-    seconds = time.perf_counter() - start
+    seconds = run.seconds + time.perf_counter() - start
     out.unlink()
-    return used.ru_utime + used.ru_stime, seconds, used.ru_maxrss / 1024
+    return run.cpu_seconds, seconds, run.mebibytes
 
 
 def speed(make: Maker, args: argparse.Namespace) -> None:
