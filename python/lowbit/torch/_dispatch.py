@@ -1,6 +1,7 @@
 """What PyTorch's operators do with a QuantizedTensor."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,7 +40,10 @@ def _view(operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
     q, *rest = arguments
     rows, cols = q._stored_shape()
     stand_in = torch.empty(rows * cols, dtype=q.dtype, device="meta").as_strided(q.shape, q.stride(), q.storage_offset())
-    views = tree_map_only(Tensor, lambda t: q._window(t.shape, t.stride(), t.storage_offset()), operator(stand_in, *rest, **keywords))
+    layouts = operator(stand_in, *rest, **keywords)
+    # A view shares its base's version counter, which an inference tensor cannot hold.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() and not q.is_inference() else nullcontext():
+        views = tree_map_only(Tensor, lambda t: q._window(t.shape, t.stride(), t.storage_offset()), layouts)
     return return_and_correct_aliasing(operator, arguments, keywords, views)
 
 

@@ -100,6 +100,8 @@ class QuantizedTensor(Tensor):
 
     def quantize_(self: Self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> Self:
         """Stores new values, unless noop_flag is not zero. That is one float32 or int32, and is read on the device."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"tensor is of type {type(tensor).__name__}, need a tensor")
         if tensor.shape != self.shape:
             raise ValueError(f"tensor has the shape {list(tensor.shape)}, need {list(self.shape)}")
         if isinstance(tensor, QuantizedTensor):
@@ -130,6 +132,25 @@ class QuantizedTensor(Tensor):
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if self.ndim == 0 and not self.is_meta else super().__format__(format_spec)
+
+    # PyTorch's own forms of the next three use the wrapper's storage, which has no memory.
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        """Exports a copy of the values."""
+        if options.get("copy") is False:
+            raise BufferError("a QuantizedTensor has no values in memory to share; export its codes and scales")
+        return self.dequantize().__dlpack__(**options)
+
+    def share_memory_(self: Self) -> Self:
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(getattr(self, name).is_shared() for name in self.__tensor_flatten__()[0])
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({dense_format(self.dtype, 'dtype')}{list(self.shape)} as {self.recipe}, device={self.device})"

@@ -160,6 +160,29 @@ def test_another_dtype_keeps_the_codes(recipe):
     assert_near(half.mul_(2), 2 * q, 0.5)
 
 
+def test_views_in_inference_mode_of_a_tensor_from_outside():
+    q, x = quantize(torch.randn(4, 64), "mxfp4"), torch.randn(2, 64)
+    want = x @ q.T
+    with torch.inference_mode():
+        assert torch.equal(x @ q.T, want) and torch.equal(q.detach(), q)
+        q.chunk(2)[1].zero_()
+    assert q[:2].any() and not q[2:].any()
+
+
+def test_dlpack_and_formatting_give_the_values():
+    q = quantize(torch.randn(4, 64), "int4")
+    assert torch.equal(torch.from_dlpack(q.T), q.dequantize().T) and f"{q[1, 2]:.3f}" == f"{q.dequantize()[1, 2]:.3f}"
+    with pytest.raises(BufferError):
+        q.__dlpack__(copy=False)
+
+
+def test_sharing_memory():
+    layer, x = lowbit.torch.Linear(64, 4, recipe="nvfp4"), torch.randn(2, 64)
+    want, q = layer(x), layer.weight
+    assert not q.is_shared()
+    assert torch.equal(layer.share_memory()(x), want) and q.is_shared() and q.codes.is_shared() and q.global_scale.is_shared()
+
+
 def test_setting_data():
     q, other = quantize(torch.randn(4, 32), "int8"), quantize(torch.randn(3, 5), "mxfp4")
     q.data = x = torch.randn(2, 7, dtype=torch.float16)
@@ -176,6 +199,7 @@ def test_a_wrong_argument_is_named():
         (ValueError, "recipe", lambda: quantize(q, "fp9")),
         (TypeError, "dtype is torch.int8", lambda: q.dequantize(torch.int8)),
         (ValueError, "tensor has the shape", lambda: q.quantize_(torch.randn(32, 4))),
+        (TypeError, "tensor is of type list", lambda: q.quantize_([1.0])),
         (TypeError, "tensor is f64", lambda: q.quantize_(torch.randn(4, 32).double())),
         (ValueError, "noop_flag has the shape", lambda: q.quantize_(q, noop_flag=torch.ones(2))),
         (ValueError, "codes has the shape", lambda: QuantizedTensor("fp8", (4, 33), q.codes, q.scales)),
