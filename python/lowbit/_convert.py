@@ -38,7 +38,7 @@ def convert(
     The options are the command's flags, and a rule is "GLOB=SCHEME" or an item of a dict.
     A scheme of "bf16", "f16" or "f32" dequantizes, and "dense" does so to the model's
     own dtype. `progress(done, total)` gets counts of bytes, on the calling thread. Ctrl-C, or an exception from `progress`,
-    stops the work: `dst` then does not appear, and the next run carries on from the finished shards.
+    stops the work: unless it was complete, `dst` then does not appear, and the next run carries on from the finished shards.
     """
     if scales not in ("minmax", "search"):
         raise ValueError(f"scales is {scales!r}, need 'minmax' or 'search'")
@@ -63,10 +63,15 @@ def convert(
     try:
         result: dict[str, Any] = json.loads(native.convert(path_bytes(src, "src"), path_bytes(dst, "dst"), encode_options(options), report))
     except TypeError as error:
-        raise renamed(error, **{name: re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in options}) from None
+        raise renamed(error, **keywords_of(options)) from None
     for message in result["warnings"]:
         warnings.warn(message, stacklevel=2)
     return result
+
+
+def keywords_of(options: Mapping[str, Any]) -> dict[str, str]:
+    """Returns Python's names for Go's: group_size for GroupSize."""
+    return {name: re.sub("(?<=.)(?=[A-Z])", "_", name).lower() for name in options}
 
 
 def listed(patterns: str | Sequence[str]) -> Any:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowbit._convert import listed, path_bytes, rule_list
-from lowbit._library import native
+from lowbit._convert import keywords_of, listed, path_bytes, rule_list
+from lowbit._library import native, renamed
 from lowbit._recipe import encode_options
 from lowbit.torch._sites import Site, find_sites
 from lowbit.torch._streams import Seen, Streams, on_cpu
+from lowbit.torch._tensor import QuantizedTensor
 
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".index.json")
 
@@ -27,7 +28,11 @@ class Calibration:
     def __init__(self, model: nn.Module, options: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="lowbit-")
         source = Path(self._folder.name, Path(str(getattr(model, "name_or_path", ""))).name.strip(".") or type(model).__name__)
-        self._handle = native.calibration_open(os.fsencode(_save_dense(model, source)), encode_options(options))
+        source = _save_dense(model, source)
+        try:
+            self._handle = native.calibration_open(os.fsencode(source), encode_options(options))
+        except TypeError as error:
+            raise renamed(error, **keywords_of(options)) from None
 
     def save(self, dst: str | os.PathLike[str], *, force: bool = False) -> dict[str, Any]:
         """Writes the model as `lowbit quantize` does, and returns its report.
@@ -93,6 +98,10 @@ def calibrate(
         raise ValueError("batches is empty, need some input to run the model on")
     if absent := next((name for name, parameter in model.named_parameters() if parameter.is_meta), None):
         raise ValueError(f"{absent} is on the meta device, need a model that is all in memory")
+    if done := next((name for name, parameter in model.named_parameters() if isinstance(parameter, QuantizedTensor)), None):
+        raise ValueError(f"{done} is quantized already, need a dense model")
+    if group_size == 0:
+        raise ValueError("group_size is 0, need 1 or more")
     options = {"Scheme": scheme, "Layout": layout, "GroupSize": group_size, "PositiveScales": positive_scales}
     result = Calibration(model, options | {"Skip": listed(skip), "Only": listed(only), "Rules": rule_list(rules)})
     modes = {module: module.training for module in model.modules()}

@@ -26,6 +26,6 @@ def rms_norm_quantize(
 
 def swiglu_quantize(gate: Tensor, up: Tensor | None = None, recipe: str | Recipe = "fp8") -> QuantizedTensor:
     """Quantizes silu(gate) * up. Without `up`, it is the second half of gate's last dimension."""
-    text = _text(recipe, gate=gate)
+    text = _text(recipe, gate=gate, up=gate if up is None else up)
     parts = (_ops.swiglu_quantize if eager(gate) else ops.swiglu_quantize)(gate, up, text)
     return from_results(QuantizedTensor, text, _ops.gated_shape(gate, up), gate.dtype, parts)

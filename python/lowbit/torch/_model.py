@@ -1,6 +1,6 @@
 """Quantizing a model's layers in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -42,7 +42,7 @@ def quantize_(
         recipe = resolve(scheme)
     except (TypeError, ValueError) as error:
         raise renamed(error, recipe="scheme") from None
-    layers = list(_chosen(model, *([patterns] if isinstance(patterns, str) else list(patterns) for patterns in (skip, only))))
+    layers = list(_chosen(model, _patterns(skip, "skip"), _patterns(only, "only")))
     if trainable:
         layers = [(name, layer, is_head) for name, layer, is_head in layers if type(layer) in (nn.Linear, Linear) and not is_head]
     if not layers:
@@ -59,6 +59,13 @@ def quantize_(
         if type(layer) is nn.Linear:  # a subclass keeps its own forward, whose products find the quantized weight
             layer.__class__ = Linear
     return model
+
+
+def _patterns(given: str | Sequence[str], name: str) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"{name} is {given!r}, need a pattern or a list of them")
+    return patterns
 
 
 def _is_transposed(layer: nn.Module) -> bool:

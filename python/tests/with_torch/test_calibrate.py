@@ -120,6 +120,9 @@ def test_what_is_wrong_is_named():
         (TypeError, "batches is of type Tensor", lambda: calibrate(model, x)),
         (ValueError, "batches is empty", lambda: calibrate(model, [])),
         (ValueError, "int5", lambda: calibrate(model, [x], "int5")),
+        (TypeError, "^group_size", lambda: calibrate(model, [x], group_size="many")),
+        (ValueError, "^group_size is 0", lambda: calibrate(model, [x], group_size=0)),
+        (ValueError, "weight is quantized already", lambda: calibrate(lowbit.torch.quantize_(Gathering()), [x])),
         (ValueError, "reaches no layer", lambda: calibrate(model, [x], only="unused")),
         (ValueError, "layers.0.0.weight: its inputs hold NaN", lambda: calibrate(model, [x, x / 0])),
     ]:

@@ -168,3 +168,8 @@ def test_a_wrong_argument_is_named():
     ]:
         with pytest.raises(error, match=f"^{message}"):
             layer(x)
+    for name, value in ("skip", None), ("only", [1]):
+        with pytest.raises(TypeError, match=f"^{name} is"):
+            quantize_(nn.Linear(4, 4), **{name: value})
+    with pytest.raises(TypeError, match=r"^up is of type str"):
+        lowbit.torch.swiglu_quantize(torch.randn(2, 64), "int8")
