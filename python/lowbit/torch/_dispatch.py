@@ -100,6 +100,13 @@ def _to_copy(
     return q._transformed(lambda plane: plane.to(device or q.device, non_blocking=non_blocking, copy=True), dtype or q.dtype)
 
 
+def _empty_like(q: "QuantizedTensor", dtype: torch.dtype | None = None, device: torch.device | None = None, **rest: Any) -> Any:
+    """Keeps a weight quantized when Module.to_empty takes it off the meta device."""
+    if not q.is_meta or dtype is not None or device is None or device.type == "meta":
+        return NotImplemented
+    return q._transformed(lambda plane: torch.empty_like(plane, device=device), q.dtype)
+
+
 def _copy_(dst: Any, src: Any, non_blocking: bool = False) -> Any:
     """Moves codes and scales as they are if it can, since quantizing twice need not give the same ones."""
     if type(dst) is not type(src) or dst._recipe != src._recipe or dst._padding != src._padding:
@@ -142,6 +149,7 @@ def _addmm(bias: Tensor | None, x: Tensor, other: Any, beta: float = 1, alpha: f
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _clone,
     aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy_,
     aten.dequantize.self: lambda q: q._decoded(q.dtype).contiguous(),
     aten._unsafe_view.default: lambda q, shape: _view(aten.view.default, (q, shape), {}),

@@ -29,11 +29,19 @@ def _checked_input(x: Tensor, weight: Tensor) -> Tensor:
     return x
 
 
+def _checked_bias(bias: Tensor) -> Tensor:
+    if not isinstance(bias, Tensor):
+        raise TypeError(f"bias is of type {type(bias).__name__}, need a tensor")
+    return _plain(bias)
+
+
 def linear(x: Tensor, weight: QuantizedTensor, bias: Tensor | None = None) -> Tensor:
     """Is torch.nn.functional.linear, which also runs on lowbit's kernels, without most of its cost in Python. The result has x's dtype.
 
     A quantized x in INT8 is multiplied as it is, and on a GPU so is one in FP8 by a weight in FP8.
     """
+    if bias is not None and type(bias) is not nn.Parameter:
+        bias = _checked_bias(bias)
     if type(weight) is QuantizedTensor and eager(x) and weight._whole and not _any_autocast():
         codes, shape, x_shape = weight._codes, weight.shape, x.shape
         usual = codes.ndim == len(shape) == 2 and x_shape and shape[1] == x_shape[-1]
@@ -79,7 +87,7 @@ def grouped_linear(x: Tensor, weight: QuantizedTensor, counts: Tensor, bias: Ten
             raise ValueError(f"{name} has the shape {list(value.shape)}, need {rank} dimensions")
     if x.shape[1] != weight.shape[2]:
         raise ValueError(f"x has the shape {list(x.shape)}, need a last dimension of {weight.shape[2]}")
-    x = _plain(x)
+    x, bias = _plain(x), None if bias is None else _checked_bias(bias)
     return (_ops.grouped_linear if eager(x) else ops.grouped_linear)(x, counts, weight._recipe, *weight._own_parts(), bias)
 
 

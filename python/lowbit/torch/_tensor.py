@@ -317,7 +317,11 @@ def quantize(x: Tensor, recipe: str | Recipe = "fp8") -> QuantizedTensor:
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
     if x.requires_grad and torch.is_grad_enabled():
         return _Quantize.apply(x, text)
-    return quantize_as(QuantizedTensor, x, text)
+    try:
+        return quantize_as(QuantizedTensor, x, text)
+    except RuntimeError:
+        pytorch.take(x, "x")  # which names a sparse or nested tensor
+        raise
 
 
 def from_results(cls: type[Self], recipe: str, shape: Sequence[int], dtype: torch.dtype, parts: Sequence[Tensor]) -> Self:

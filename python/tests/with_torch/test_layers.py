@@ -173,3 +173,20 @@ def test_a_wrong_argument_is_named():
             quantize_(nn.Linear(4, 4), **{name: value})
     with pytest.raises(TypeError, match=r"^up is of type str"):
         lowbit.torch.swiglu_quantize(torch.randn(2, 64), "int8")
+
+
+def test_a_model_from_the_meta_device_stays_quantized():
+    loaded, x = quantize_(nn.Sequential(nn.Linear(64, 8)), "int4"), torch.randn(2, 64)
+    model = quantize_(nn.Sequential(nn.Linear(64, 8, device="meta")), "int4").to_empty(device="cpu")
+    model.load_state_dict(loaded.state_dict())
+    assert isinstance(model[0].weight, QuantizedTensor)
+    assert torch.equal(model(x), loaded(x))
+
+
+def test_a_bias_may_be_quantized_and_other_kinds_are_named():
+    x, weight, bias = torch.randn(2, 64), quantize(torch.randn(8, 64)), quantize(torch.randn(8))
+    assert torch.equal(linear(x, weight, bias), linear(x, weight, bias.dequantize()))
+    with pytest.raises(TypeError, match="bias is of type list"):
+        linear(x, weight, [1])
+    with pytest.raises(TypeError, match="x is sparse"):
+        quantize(x.to_sparse())
