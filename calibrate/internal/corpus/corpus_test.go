@@ -98,6 +98,7 @@ func TestEveryFormOfText(t *testing.T) {
 		{"a.jsonl", lines + "\nnot read", documents},
 		{"A.JSONL", must(utf16.String(strings.ReplaceAll(lines, "\n", "\r\n"))), documents},
 		{"a.jsonl", `{"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": [{"type": "text", "text": "yeah"}]}]}`, chat},
+		{"a.jsonl", `{"messages": [{"role": "user", "content": "hello"}, {"role": "assistant", "tool_calls": []}]}`, "u:he|llo;|"},
 		{"a.jsonl", `{"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yeah"}]}`, chat},
 		{"a.parquet", parquetOf(textRow{1, new("one")}, textRow{2, nil}, textRow{3, new("three")}, textRow{4, new("abc")}), documents},
 		{"a.parquet", parquetOf(chatRow{[]message{{"user", "hi"}, {"assistant", "yeah"}}}), chat},
@@ -125,6 +126,7 @@ func TestBadTextNamesItsCause(t *testing.T) {
 		{"a.jsonl", `{"prompt": "a"}`, "none of the fields text"},
 		{"a.jsonl", `{"text": 5}`, "text has the wrong type"},
 		{"a.jsonl", `{"messages": [{"content": "a"}]}`, "message 1 has no role"},
+		{"a.jsonl", `{"messages": [{"role": "user", "text": "a"}]}`, "line 1: no message has a content"},
 		{"a.parquet", "version https://git-lfs", "not valid Parquet"},
 		{"a.parquet", parquetOf(struct{ Prompt string }{"a"}), "row 1: it has none of the fields"},
 	} {

@@ -123,6 +123,10 @@ func (c *collector) addField(field string, value any) error {
 
 func (c *collector) addMessages(list []any) error {
 	messages := make([]tokenizer.Message, len(list))
+	// A call of a tool may lack a content. If all messages do, it is under another name.
+	if len(list) > 0 && !slices.ContainsFunc(list, hasContent) {
+		return errors.New("no message has a content; need objects with a role and a content")
+	}
 	for i, item := range list {
 		fields, _ := item.(map[string]any)
 		text := func(key string) string {
@@ -136,6 +140,13 @@ func (c *collector) addMessages(list []any) error {
 		messages[i] = tokenizer.Message{Role: cmp.Or(roles[role], role), Content: cmp.Or(text("content"), text("value"), textParts(fields["content"]))}
 	}
 	return c.addChat(messages)
+}
+
+func hasContent(message any) bool {
+	fields, _ := message.(map[string]any)
+	_, content := fields["content"]
+	_, value := fields["value"]
+	return content || value
 }
 
 // textParts joins the text of a content that is a list of parts.
