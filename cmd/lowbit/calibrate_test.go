@@ -26,6 +26,15 @@ func TestCalibrate(t *testing.T) {
 	succeeds(t, "compare", out, again, "--max-error", "0").prints(" 0 different")
 }
 
+func TestCalibrateNeverDeletesItsText(t *testing.T) {
+	out := copyOf(t, dense)
+	text := filepath.Join(out, "text.txt")
+	check(t, os.WriteFile(text, []byte(strings.Repeat("t4 t5 ", 32)), 0o644))
+	before := hashes(t, out)
+	command(t, "quantize", dense, out, "--force", "--calibrate", text, "--samples", "1", "--context", "16").ends(1, "calibration")
+	holds(t, out, before)
+}
+
 func TestCalibrateRefuses(t *testing.T) {
 	short := filepath.Join(t.TempDir(), "short.txt")
 	check(t, os.WriteFile(short, []byte("too little"), 0o644))
