@@ -276,3 +276,14 @@ func TestResultThatCannotBeWritten(t *testing.T) {
 	}
 	command(t, "inspect", dense, "--json").inShell(`exec "$@" >/dev/full`).ends(1, "no space")
 }
+
+func TestEvalStopsWaitingForAPipe(t *testing.T) {
+	pipe := freshPath(t)
+	check(t, exec.Command("mkfifo", pipe).Run())
+	run := command(t, "eval", dense, "--text", pipe).start()
+	writer := must(os.OpenFile(pipe, os.O_WRONLY, 0)) // which waits for the command to open it
+	defer writer.Close()
+	defer time.AfterFunc(time.Minute, func() { _ = run.Process.Kill() }).Stop()
+	check(t, run.Process.Signal(os.Interrupt))
+	run.ends(1, "interrupted")
+}

@@ -111,7 +111,7 @@ func (a *app) eval(command *cobra.Command, r *evalRun) (err error) {
 			return fmt.Errorf("--text: %w", err)
 		}
 		defer file.Close()
-		r.Text = file
+		r.Text = interruptible(command.Context(), file) // it may be a pipe
 	}
 	announced.Store(int64(len(r.names)) * bytesPerScoredModel)
 	report, err := a.scoreModels(command.Context(), r, nil)
