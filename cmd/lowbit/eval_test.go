@@ -43,6 +43,14 @@ func TestEvalScoresSeveralModels(t *testing.T) {
 	command(t, "eval", dense, "--text", "absent.txt").ends(1, "--text", "absent.txt")
 }
 
+func TestEvalSaysWhatItCannotMakeSenseOf(t *testing.T) {
+	records, single := freshPath(t)+".jsonl", freshPath(t)+".safetensors"
+	check(t, os.WriteFile(records, []byte(`{"text": "t3 t4 t5 t6"}`), 0o666))
+	command(t, "eval", dense, "--text", records, "--windows", "1", "--context", "2").ends(0, "scored as plain text")
+	succeeds(t, "quantize", dense+"/model-00001-of-00002.safetensors", single)
+	command(t, "eval", single).ends(1, "is one file", "need a folder")
+}
+
 func TestEvalFailsOnAModelThatGivesNaN(t *testing.T) {
 	broken, page := copyOf(t, dense), freshPath(t)
 	shard := filepath.Join(broken, "model-00002-of-00002.safetensors")

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -111,6 +112,9 @@ func (a *app) eval(command *cobra.Command, r *evalRun) (err error) {
 			return fmt.Errorf("--text: %w", err)
 		}
 		defer file.Close()
+		if slices.Contains([]string{".jsonl", ".ndjson"}, strings.ToLower(filepath.Ext(r.text))) {
+			a.status.warn(r.text + " is scored as plain text, with its braces and keys")
+		}
 		r.Text = interruptible(command.Context(), file) // it may be a pipe
 	}
 	announced.Store(int64(len(r.names)) * bytesPerScoredModel)

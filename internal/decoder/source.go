@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 
 	"github.com/lowbit-go/lowbit/checkpoint"
@@ -29,6 +30,9 @@ func Open(file *checkpoint.Model) (*Source, error) {
 		return nil, err
 	}
 	d, err := architecture.Parse(config)
+	if err != nil && strings.HasSuffix(file.Name(), ".safetensors") {
+		return nil, fmt.Errorf("%s is one file, which does not say what architecture it has; need a folder with a config.json", file.Name())
+	}
 	if err = cmp.Or(err, checkQuantization(config)); err != nil {
 		return nil, fmt.Errorf("config.json: %w", err)
 	}
