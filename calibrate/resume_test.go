@@ -71,6 +71,17 @@ func TestAnInterruptedRunGoesOnAtItsBlock(t *testing.T) {
 	wantSameFiles(t, dst, want)
 }
 
+func TestAnInterruptedRunCanBeAbandoned(t *testing.T) {
+	dst := fresh(t)
+	interrupt(t, plan(t, tiny(t, "llama"), onProse(t, weights{Scheme: "int4"})), dst)
+	for _, want := range []bool{true, false} {
+		found := must(checkpoint.Abandon(t.Context(), dst))
+		if left := must(os.ReadDir(filepath.Dir(dst))); found != want || len(left) != 0 {
+			t.Errorf("finding work is %v, want %v; it left %v", found, want, left)
+		}
+	}
+}
+
 // The test runs itself in another process, which is killed after the first block.
 func TestAKilledRunGoesOnAtItsBlock(t *testing.T) {
 	const work = "LOWBIT_TEST_FOLDER"

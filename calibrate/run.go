@@ -6,16 +6,13 @@ import (
 	"encoding/json"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/lowbit-go/lowbit/calibrate/internal/corpus"
-	"github.com/lowbit-go/lowbit/calibrate/internal/journal"
 	"github.com/lowbit-go/lowbit/calibrate/internal/walk"
 	"github.com/lowbit-go/lowbit/internal/decoder"
 	"github.com/lowbit-go/lowbit/internal/isa"
+	"github.com/lowbit-go/lowbit/internal/journal"
 )
 
 // journalVersion changes with anything that changes the bytes that are chosen.
@@ -52,20 +49,6 @@ const (
 
 func blockArchive(index int) string { return fmt.Sprint("block-", index) }
 
-// workFolder is beside a local destination, and otherwise in the user's cache.
-func workFolder(dst string) (string, error) {
-	if strings.Contains(dst, "://") {
-		cache, err := os.UserCacheDir()
-		return filepath.Join(cache, "lowbit", fmt.Sprintf("calibration-%.8x", sha256.Sum256([]byte(dst)))), err
-	}
-	path, err := filepath.Abs(dst)
-	base := filepath.Base(path)
-	if len(base) > 200 {
-		base = fmt.Sprintf("%.16x", sha256.Sum256([]byte(base)))
-	}
-	return filepath.Join(filepath.Dir(path), "."+base+".lowbit-calibration"), err
-}
-
 func (r *run) open(dst string) error {
 	if err := r.openGPU(); err != nil { // so that a missing one is found before any download
 		return err
@@ -80,7 +63,7 @@ func (r *run) open(dst string) error {
 	options := r.options
 	options.Text = ""
 	r.key = fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%d %s %s %#v %+v %v", journalVersion, isa.Active(), source, options, r.text, r.windows)))
-	folder, err := workFolder(dst)
+	folder, err := journal.FolderFor(dst)
 	if err == nil {
 		r.journal, err = journal.Open(folder, r.key)
 	}

@@ -86,7 +86,7 @@ func (p *Plan) Write(ctx context.Context, dst string, o WriteOptions) (*Report, 
 	if err != nil {
 		keep := r.kept > 0 || r.state.Windows != nil || r.state.Effects != nil
 		if keep {
-			err = fmt.Errorf("%w; %d finished blocks are kept in %s for the next run", err, r.kept, r.journal.Folder())
+			err = fmt.Errorf("%w; the work so far is kept in %s for the next run (blocks finished: %d)", err, r.journal.Folder(), r.kept)
 		}
 		return nil, errors.Join(err, r.closeGPU(), r.journal.Close(keep))
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/lowbit-go/lowbit/checkpoint/internal/bucket"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/parts"
 	"github.com/lowbit-go/lowbit/checkpoint/internal/stage"
+	"github.com/lowbit-go/lowbit/internal/journal"
 )
 
 // FinishReport says what Finish committed.
@@ -36,7 +37,7 @@ func Finish(ctx context.Context, dst string, o WriteOptions) (*FinishReport, err
 	return &FinishReport{Parts: r.Parts, Files: r.Files, Bytes: r.Bytes, Warnings: append(r.Warnings, r.LeftOver...)}, nil
 }
 
-// Abandon removes all that unfinished runs and parts have kept for dst, uploads
+// Abandon removes all that unfinished runs, parts and calibrations have kept for dst, uploads
 // among it, and reports whether there was any. A checkpoint at dst stays.
 func Abandon(ctx context.Context, dst string) (found bool, err error) {
 	job, err := findJob(ctx, dst, WriteOptions{})
@@ -48,8 +49,9 @@ func Abandon(ctx context.Context, dst string) (found bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if bucket.IsAddress(dst) {
-		return found, nil
+	calibrated, err := journal.Abandon(dst)
+	if found = found || calibrated; err != nil || bucket.IsAddress(dst) {
+		return found, err
 	}
 	alone, err := stage.Abandon(&stage.Target{Path: dst})
 	return found || alone, err

@@ -12,6 +12,7 @@ import (
 // folder, may import only earlier layers and itself.
 var layers = [][]string{
 	{"dtype", "internal/shapes", "internal/sealed", "internal/race", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock", "internal/filemap", "internal/jsondoc", "internal/remote"},
+	{"internal/journal"},
 	{"internal/memory", "internal/recipe", "internal/architecture", "internal/family", "internal/kernel", "internal/shardindex", "internal/tokenfile", "internal/safeheader"},
 	{"internal/engine", "internal/ggml"},
 	{"internal/solve"},

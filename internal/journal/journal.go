@@ -7,12 +7,14 @@ package journal
 
 import (
 	"archive/zip"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/lowbit-go/lowbit/internal/atomicfile"
 	"github.com/lowbit-go/lowbit/internal/filelock"
@@ -26,6 +28,33 @@ type Journal struct {
 	lock        *os.File
 	archives    []*zip.ReadCloser
 	entries     map[string]*zip.File
+}
+
+// FolderFor is beside a local destination, and otherwise in the user's cache.
+func FolderFor(dst string) (string, error) {
+	if strings.Contains(dst, "://") {
+		cache, err := os.UserCacheDir()
+		return filepath.Join(cache, "lowbit", fmt.Sprintf("calibration-%.8x", sha256.Sum256([]byte(dst)))), err
+	}
+	path, err := filepath.Abs(dst)
+	base := filepath.Base(path)
+	if len(base) > 200 {
+		base = fmt.Sprintf("%.16x", sha256.Sum256([]byte(base)))
+	}
+	return filepath.Join(filepath.Dir(path), "."+base+".lowbit-calibration"), err
+}
+
+// Abandon removes the journal for a destination, and reports whether there was one.
+func Abandon(dst string) (bool, error) {
+	folder, err := FolderFor(dst)
+	if _, absent := os.Lstat(folder); err != nil || absent != nil {
+		return false, nil //nolint:nilerr // no run can have kept anything there
+	}
+	j, err := Open(folder, "")
+	if err != nil {
+		return false, err
+	}
+	return true, j.Close(false)
 }
 
 // Open locks a folder, which it makes if need be. Only archives that were written
