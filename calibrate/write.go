@@ -5,11 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/lowbit-go/lowbit/checkpoint"
+	"github.com/lowbit-go/lowbit/internal/paths"
 )
 
 // WriteOptions are the settings of Write. None changes the bytes written.
@@ -39,27 +38,10 @@ func (p *Plan) CheckDestination(dst string, o checkpoint.WriteOptions) error {
 	if o.Parts != 0 {
 		return misuse("a calibration cannot be written in parts, since each block needs those before it")
 	}
-	if p.options.Text != Self && takesAway(dst, p.options.Text) {
+	if p.options.Text != Self && paths.Holds(dst, p.options.Text) {
 		return fmt.Errorf("the destination %s is or contains the calibration text %s, so it is never replaced", dst, p.options.Text)
 	}
 	return p.first.plan.CheckDestination(dst, o)
-}
-
-// takesAway reports whether replacing dst would delete a file. A link at dst is not followed.
-func takesAway(dst, file string) bool {
-	replaced, err := os.Lstat(filepath.Clean(dst))
-	if err != nil {
-		return false
-	}
-	if file, err = filepath.Abs(file); err == nil {
-		file, err = filepath.EvalSymlinks(file)
-	}
-	for ; err == nil && file != filepath.Dir(file); file = filepath.Dir(file) {
-		if info, err := os.Stat(file); err == nil && os.SameFile(info, replaced) {
-			return true
-		}
-	}
-	return false
 }
 
 // Write calibrates the model and writes it to dst, as checkpoint's Plan.Write does.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/lowbit-go/lowbit/internal/atomicfile"
 	"github.com/lowbit-go/lowbit/internal/filelock"
+	"github.com/lowbit-go/lowbit/internal/paths"
 )
 
 const lockName = "lock"
@@ -37,11 +38,7 @@ func FolderFor(dst string) (string, error) {
 		return filepath.Join(cache, "lowbit", fmt.Sprintf("calibration-%.8x", sha256.Sum256([]byte(dst)))), err
 	}
 	path, err := filepath.Abs(dst)
-	base := filepath.Base(path)
-	if len(base) > 200 {
-		base = fmt.Sprintf("%.16x", sha256.Sum256([]byte(base)))
-	}
-	return filepath.Join(filepath.Dir(path), "."+base+".lowbit-calibration"), err
+	return paths.Beside(path, "calibration"), err
 }
 
 // Abandon removes the journal for a destination, and reports whether there was one.

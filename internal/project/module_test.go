@@ -11,7 +11,7 @@ import (
 // layers lists the packages from the bottom up. A package, with those below its
 // folder, may import only earlier layers and itself.
 var layers = [][]string{
-	{"dtype", "internal/shapes", "internal/sealed", "internal/race", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock", "internal/filemap", "internal/jsondoc", "internal/remote"},
+	{"dtype", "internal/shapes", "internal/sealed", "internal/race", "internal/isa", "internal/parallel", "internal/atomicfile", "internal/filelock", "internal/paths", "internal/filemap", "internal/jsondoc", "internal/remote"},
 	{"internal/journal"},
 	{"internal/memory", "internal/recipe", "internal/architecture", "internal/family", "internal/kernel", "internal/shardindex", "internal/tokenfile", "internal/safeheader"},
 	{"internal/engine", "internal/ggml"},

@@ -1,14 +1,14 @@
 package stage
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
+
+	"github.com/lowbit-go/lowbit/internal/paths"
 )
 
 // Target is where a checkpoint is to appear.
@@ -25,79 +25,8 @@ type Target struct {
 	Inputs []string
 }
 
-// resolve returns the absolute path with the links in its parents followed.
-// The last element is what gets replaced, so it is not followed.
-func resolve(path string) (string, error) {
-	dir, base := filepath.Split(trimSeparators(path))
-	if base == "." || base == ".." || base == "" {
-		return follow(path)
-	}
-	parent, err := follow(dir + ".")
-	if errors.Is(err, fs.ErrNotExist) && dir != "" {
-		parent, err = resolve(dir)
-	}
-	return filepath.Join(parent, base), err
-}
-
-func trimSeparators(path string) string {
-	for len(path) > 1 && os.IsPathSeparator(path[len(path)-1]) {
-		path = path[:len(path)-1]
-	}
-	return path
-}
-
-// follow follows links before it cleans the path, as the system does.
-func follow(path string) (string, error) {
-	path, err := filepath.EvalSymlinks(path)
-	if err != nil || filepath.IsAbs(path) {
-		return path, err
-	}
-	here, err := os.Getwd()
-	if err == nil {
-		here, err = filepath.EvalSymlinks(here)
-	}
-	return filepath.Join(here, path), err
-}
-
-// contains reports whether path is outer or lies within it. It compares files,
-// not names, which may differ in case or go through a bind mount.
-func contains(outer, path string) bool {
-	want, err := os.Stat(outer)
-	if err != nil {
-		return false
-	}
-	for ; ; path = filepath.Dir(path) {
-		if stat, err := os.Stat(path); err == nil && os.SameFile(stat, want) {
-			return true
-		}
-		if path == filepath.Dir(path) {
-			return false
-		}
-	}
-}
-
-// holds reports whether replacing outer would take away path, a link on the way
-// to it, or what it links to.
-func holds(outer, path string) bool {
-	if !exists(outer) {
-		return false
-	}
-	for _, form := range []func(string) (string, error){filepath.Abs, resolve, follow} {
-		if inner, err := form(path); err == nil && contains(outer, inner) {
-			return true
-		}
-	}
-	return false
-}
-
 // workFolder returns the hidden folder beside dst in which it is put together.
-func workFolder(dst string) string {
-	base := filepath.Base(dst)
-	if len(base) > 200 {
-		base = fmt.Sprintf("%x", sha256.Sum256([]byte(base)))
-	}
-	return filepath.Join(filepath.Dir(dst), "."+base+".lowbit-partial")
-}
+func workFolder(dst string) string { return paths.Beside(dst, "partial") }
 
 // address matches a URL. A scheme of one letter would be a drive of Windows.
 var address = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+.-]+://`)
@@ -117,7 +46,7 @@ func (t *Target) PartsFolder() (string, error) {
 	return partsFolder(dst), err
 }
 
-func partsFolder(dst string) string { return strings.TrimSuffix(workFolder(dst), "partial") + "parts" }
+func partsFolder(dst string) string { return paths.Beside(dst, "parts") }
 
 func (t *Target) resolve() (string, error) {
 	if t.Path == "" {
@@ -126,7 +55,7 @@ func (t *Target) resolve() (string, error) {
 	if address.MatchString(t.Path) {
 		return "", fmt.Errorf("the destination %s is a web address, need a folder, a file or s3://BUCKET/PREFIX", t.Path)
 	}
-	dst, err := resolve(t.Path)
+	dst, err := paths.Resolve(t.Path)
 	if err != nil {
 		return "", fmt.Errorf("the destination %s: %w", t.Path, err)
 	}
@@ -139,14 +68,14 @@ func (t *Target) check() (string, error) {
 		return "", err
 	}
 	for _, input := range append([]string{t.Source}, t.Inputs...) {
-		if input != "" && (holds(dst, input) || holds(workFolder(dst), input) || holds(partsFolder(dst), input)) {
+		if input != "" && (paths.Holds(dst, input) || paths.Holds(workFolder(dst), input) || paths.Holds(partsFolder(dst), input)) {
 			return "", fmt.Errorf("the destination %s is or contains the source %s", t.Path, input)
 		}
 	}
-	if contains(t.Source, dst) {
+	if paths.Contains(t.Source, dst) {
 		return "", fmt.Errorf("the destination %s lies within the source %s, which is never changed", t.Path, t.Source)
 	}
-	if t.IsFile && trimSeparators(t.Path) != t.Path {
+	if t.IsFile && paths.TrimSeparators(t.Path) != t.Path {
 		return "", t.errFolder()
 	}
 	if err := t.checkReplacing(dst); err != nil {
@@ -171,7 +100,7 @@ func (t *Target) checkReplacing(dst string) error {
 		switch {
 		case t.IsFile:
 			return t.errFolder()
-		case holds(dst, "."):
+		case paths.Holds(dst, "."):
 			return fmt.Errorf("the destination %s is or contains the current folder, so it is not replaced", t.Path)
 		case isMountPoint(dst):
 			return fmt.Errorf("the destination %s is a mount point, which cannot be replaced; name a folder within it", t.Path)
