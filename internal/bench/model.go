@@ -98,6 +98,12 @@ func (t *modelTimer) runTo(length int) error {
 	return err
 }
 
+// restart brings the sequence to the depth at which timing starts.
+func (t *modelTimer) restart() error {
+	t.sequence.Truncate(t.depth)
+	return t.runTo(t.depth)
+}
+
 func (t *modelTimer) prompt(r *Result) error {
 	return t.measure(r, promptTokens, func(count int) error { return t.runTo(len(t.sequence.Tokens()) + count) })
 }
@@ -117,15 +123,13 @@ func (t *modelTimer) measure(r *Result, turn int, run func(tokens int) error) er
 		return err
 	}
 	if t.device != (model.Device{}) { // whose driver compiles each kernel at its first use
-		t.sequence.Truncate(t.depth)
-		if err := cmp.Or(t.runTo(t.depth), run(min(turn, r.Shape[0]))); err != nil {
+		if err := cmp.Or(t.restart(), run(min(turn, r.Shape[0]))); err != nil {
 			return err
 		}
 	}
 	var repeats, shares []float64
 	for total := 0.0; len(repeats) < mostRepeats && total < modelTime.Seconds(); total += repeats[len(repeats)-1] {
-		t.sequence.Truncate(t.depth)
-		if err := t.runTo(t.depth); err != nil {
+		if err := t.restart(); err != nil {
 			return err
 		}
 		repeats = append(repeats, 0)
