@@ -126,13 +126,13 @@ func TestGPUAttendsAsTheCPUDoes(t *testing.T) {
 	}{
 		"llama":    {heads: 8, keyHeads: 2, key: 128, value: 128},
 		"deepseek": {heads: 2, keyHeads: 2, key: 192, value: 128, ropeStart: 128},
-		"gemma":    {heads: 2, keyHeads: 1, key: 256, value: 256, window: 150, cap: 5},
+		"gemma":    {heads: 2, keyHeads: 1, key: 256, value: 256, window: 70, cap: 5},
 		"gpt-oss":  {heads: 8, keyHeads: 1, key: 64, value: 64, window: 20, cap: 5, sinks: true},
 		"odd":      {heads: 11, keyHeads: 1, key: 20, value: 6},
-		"longest":  {heads: 1, keyHeads: 1, key: 512, value: 400},
+		"longest":  {heads: 1, keyHeads: 1, key: 512, value: 400, window: 150},
 	} {
 		t.Run(name, func(t *testing.T) {
-			a := &architecture.Attention{Heads: c.heads, KVHeads: c.keyHeads, HeadDim: c.key, ValueDim: c.value, Scale: min(0.2, 26/float32(c.key)), Cap: c.cap}
+			a := &architecture.Attention{Heads: c.heads, KVHeads: c.keyHeads, HeadDim: c.key, ValueDim: c.value, Scale: 0.2, Cap: c.cap}
 			rope := &architecture.Rope{Frequencies: make([]float32, (c.key-c.ropeStart)/2), Start: c.ropeStart, Adjacent: c.ropeStart > 0}
 			reference, err := cpu.NewBackend()
 			check(t, err)
