@@ -111,16 +111,14 @@ def test_a_gradient_passes_through_a_compiled_rounding():
     assert torch.equal(x.grad, 2 * quantize(x.detach(), "int4").dequantize())
 
 
-def test_a_cuda_graph_records_every_wrapper(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    layers = [Linear(256, 32, device=device, recipe="int4"), Linear(256, 32, device=device, dtype=torch.bfloat16, trainable=True)]
+def test_a_cuda_graph_records_every_wrapper(gpu):
+    layers = [Linear(256, 32, device=gpu, recipe="int4"), Linear(256, 32, device=gpu, dtype=torch.bfloat16, trainable=True)]
 
     @torch.no_grad()
     def work(x, *rest):
         return *every_wrapper(x, *rest), layers[0](x), layers[1](x.bfloat16()), lowbit.quantize(x, "ternary").codes
 
-    arguments, graph = wrapper_arguments(device, 16), torch.cuda.CUDAGraph()
+    arguments, graph = wrapper_arguments(gpu, 16), torch.cuda.CUDAGraph()
     work(*arguments)
     with torch.cuda.graph(graph):  # on a stream that lowbit has not met
         results = work(*arguments)
@@ -129,10 +127,8 @@ def test_a_cuda_graph_records_every_wrapper(device):
     assert_all_same(results, work(*arguments))
 
 
-def test_work_is_queued_on_the_current_stream(device):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU")
-    x, side = torch.zeros(64, 256, device=device), torch.cuda.Stream()
+def test_work_is_queued_on_the_current_stream(gpu):
+    x, side = torch.zeros(64, 256, device=gpu), torch.cuda.Stream()
     quantize(x, "int8").dequantize()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
