@@ -42,7 +42,8 @@ func (s *Stream) RMSNorm(dst, x *Dense, norm Norm) error {
 //
 // The values stay in registers if dst has one copy whose blocks are whole rows, or 16
 // to 256 columns by powers of two, with no zero point, mean or search, and rows are
-// multiples of 32 bytes. Otherwise they pass through the stream's scratch memory.
+// multiples of 32 bytes. Otherwise they pass through the stream's scratch memory,
+// where NVFP4 also keeps a number for each row.
 func (s *Stream) RMSNormQuantize(dst *Tensor, x *Dense, norm Norm) error {
 	return failed("normalize and quantize", s.do(func(t *driver.Thread) error {
 		step, err := norm.step(s.device, x)

@@ -25,7 +25,7 @@ type recording struct {
 }
 
 // queue is the operations that have not run yet. What changes from token to token is
-// staged, and goes to the GPU in one copy, so that the operations themselves can repeat.
+// staged, and goes to the GPU in a copy ahead of them, so that the operations themselves can repeat.
 type queue struct {
 	device   *Device
 	stream   *cuda.Stream
